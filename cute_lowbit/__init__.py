@@ -1,0 +1,1 @@
+"""Low-bit LLM weights, multiplied without being expanded in memory."""

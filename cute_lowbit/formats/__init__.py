@@ -1,0 +1,1 @@
+"""What the bits mean: packing, repacking and reference arithmetic, in plain PyTorch."""
