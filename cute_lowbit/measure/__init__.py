@@ -1,0 +1,1 @@
+"""The benchmark behind `cute-lowbit bench`: timing, cases, records, tables and plots."""
