@@ -6,7 +6,7 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
-from .errors import DescriptorError, one_of
+from .errors import DescriptorError
 
 
 def as_int(name: str, value: Any) -> int:
@@ -34,7 +34,7 @@ def as_choice(name: str, value: Any, choices: Collection[str]) -> str:
     for choice in choices:
         if choice.lower() == spelling:
             return choice
-    raise DescriptorError(name, f"{name} is {value!r}, but must be {one_of(choices)}", choices)
+    raise DescriptorError(name, f"{name} is {value!r}, which is unknown", choices)
 
 
 def as_major(name: str, value: Any) -> str:

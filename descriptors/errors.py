@@ -49,9 +49,13 @@ def neighbours(value: int, legal: Sequence[int]) -> list[int]:
 
 
 def check_member(rule: str, name: str, value: Any, legal: Sequence[Any], context: str) -> Faults:
-    if value not in legal:
-        nearest = neighbours(value, legal) if isinstance(value, int) else legal
-        yield DescriptorError(rule, f"{name} is {value}, but {context} takes {one_of(legal)}", nearest)
+    if value in legal:
+        return
+    if isinstance(value, int):
+        problem = f"{name} is {value}, but {context} takes {one_of(legal)}"
+        yield DescriptorError(rule, problem, neighbours(value, legal))
+    else:
+        yield DescriptorError(rule, f"{name} is {value}, which {context} does not take", legal)
 
 
 def check_multiple(rule: str, name: str, value: int, step: int, low: int, high: int, why: str) -> Faults:

@@ -8,6 +8,7 @@ from typing import Any
 from . import instr_rules
 from .arguments import as_choice, as_flag, as_int, as_major, as_name, as_word, store
 from .bitfields import check_reserved, pack, unpack
+from .dsl_objects import read_op
 from .errors import raise_first
 from .kinds import KINDS, instr_fields, targets_for
 
@@ -61,7 +62,7 @@ class InstrFields:
 
 
 def read_instr(
-    word: int, kind: str, cta_group: int | None, ws: bool | None, block: int | None
+    word: int, kind: str, cta_group: int | None = None, ws: bool | None = None, block: int | None = None
 ) -> dict[str, Any]:
     """Constructor arguments for a word. A qualifier that is None becomes the plainest one that fits."""
     values = unpack(instr_fields(kind), word)
@@ -108,6 +109,12 @@ class InstrDescriptor(InstrFields):
         word, kind = as_word(word, 32), as_choice("kind", kind, KINDS)
         raise_first(check_reserved(instr_fields(kind), word))
         return cls(**read_instr(word, kind, cta_group, ws, block), a_in_tmem=a_in_tmem)
+
+    @classmethod
+    def from_op(cls, op: Any) -> InstrDescriptor:
+        """The descriptor that the DSL emits for one of its `tcgen05` MMA ops. Its i8 op saturates."""
+        values = read_op(op)
+        return cls(**values, saturate=values["kind"] == "i8")
 
     @property
     def k(self) -> int:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .arguments import as_int, store
-from .errors import DescriptorError
-from .swizzle import BASE32B, UNIT, Mode
+from .errors import DescriptorError, check_multiple, raise_first
+from .swizzle import ADDRESS_LIMIT, BASE32B, UNIT, Mode
 
 Nested = int | tuple["Nested", ...]
 
@@ -32,6 +32,9 @@ class Layout:
 class Run(NamedTuple):
     extent: int
     stride: int
+
+    def __str__(self) -> str:
+        return f"{self.extent}:{self.stride}"
 
 
 def _as_nested(name: str, value: Any) -> Nested:
@@ -75,32 +78,59 @@ def operand_modes(layout: Any) -> tuple[list[Run], list[Run]]:
     return coalesce(plain.shape[0], plain.stride[0]), coalesce(plain.shape[1], plain.stride[1])
 
 
+def in_units(layout: Any, elem_bits: int) -> Layout:
+    """Recount a (rows, K) layout of elements in 16-byte units, refusing one that would split a unit."""
+
+    def recount(run: Run) -> Run:
+        count = run.extent if run.stride == 1 else run.stride
+        units, split = divmod(count * elem_bits, 8 * UNIT)
+        if split:
+            raise DescriptorError("layout", f"run {run} of {elem_bits}-bit elements splits a 16-byte unit")
+        return Run(units, 1) if run.stride == 1 else Run(run.extent, units)
+
+    modes = [[recount(run) for run in runs] for runs in operand_modes(layout)]
+    shape = tuple(tuple(run.extent for run in runs) for runs in modes)
+    return Layout(shape, tuple(tuple(run.stride for run in runs) for runs in modes))
+
+
 def _stride_between_groups(name: str, runs: list[Run], group: int, inner: int | None) -> int:
     """Read a mode as evenly spaced groups of `group` items that lie `inner` apart (None: any distance)."""
-    spelled = ", ".join(f"{extent}:{stride}" for extent, stride in runs) or "1:0"
-    if group == 1 and len(runs) < 2:
-        return runs[0].stride if runs else 0
-    if size(runs) % group or len(runs) > 2 or (len(runs) == 2 and runs[0].extent != group):
-        problem = f"the {name} mode coalesces to {spelled}, which is not evenly spaced groups of {group}"
-        raise DescriptorError("layout", problem)
+    if not runs:
+        return 0
+    if group == 1 and len(runs) == 1:
+        return runs[0].stride
+    context = f"the {name} mode coalesces to {', '.join(map(str, runs))}"
+    if len(runs) > 2 or (len(runs) == 2 and runs[0].extent != group):
+        raise DescriptorError("layout", f"{context}, which is not evenly spaced groups of {group}")
     if inner not in (None, runs[0].stride):
-        problem = f"the {name} mode ({spelled}) has stride {runs[0].stride} inside an atom, in 16-byte units"
+        problem = f"{context}, but this swizzle fixes its first stride (in 16-byte units)"
         raise DescriptorError("layout", problem, [inner])
     if len(runs) == 2:
         return runs[1].stride
-    return 0 if runs[0].extent == group else runs[0].stride * group
+    return 0 if runs[0].extent <= group else runs[0].stride * group
+
+
+def _require_whole(name: str, extent: int, step: int, why: str) -> None:
+    raise_first(check_multiple(name, f"the {name} extent", extent, step, step, ADDRESS_LIMIT // UNIT, why))
 
 
 def leading_and_stride(layout: Any, mode: Mode, major: str) -> tuple[int, int]:
-    """(LBO, SBO) in units, for the layout of one instruction's operand. Raises unless it is canonical."""
+    """(LBO, SBO) in bytes, for an operand's layout in units. Raises unless the layout is canonical."""
     rows, k = operand_modes(layout)
     width, swizzled = mode.width // UNIT, mode.name != "none"
     if major == "MN":
-        along_rows = _stride_between_groups("rows", rows, width, 1)
-        along_k = _stride_between_groups("K", k, mode.lines, width)
+        _require_whole("K", size(k), mode.lines, f"an MN-major atom has {mode.lines} lines")
+        along_rows = UNIT * _stride_between_groups("rows", rows, width, 1)
+        along_k = UNIT * _stride_between_groups("K", k, mode.lines, width)
         return (along_rows, along_k) if swizzled else (along_k, along_rows)
     if mode.name == BASE32B:
         raise DescriptorError("swizzle", f"swizzle {BASE32B} has no K-major atom", ["128B"])
-    along_rows = _stride_between_groups("rows", rows, 8, width)
+    _require_whole("rows", size(rows), 8, "a K-major atom has 8 rows")
+    if size(k) < 2:
+        raise DescriptorError("K", "the K extent is 1 unit, but an instruction reads 32 bytes of a row", [2])
+    along_rows = UNIT * _stride_between_groups("rows", rows, 8, width)
     _stride_between_groups("K", k, 2, 1 if swizzled else None)
-    return k[0].stride, along_rows
+    if swizzled and size(k) > width:
+        problem = f"the K extent is {size(k)} units, but a descriptor cannot leave a {mode.name} atom along K"
+        raise DescriptorError("K", problem, [width])
+    return UNIT * k[0].stride, along_rows

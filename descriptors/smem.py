@@ -10,9 +10,7 @@ from .arguments import as_flag, as_index, as_int, as_major, as_name, as_word, st
 from .bitfields import FLAG, Field, check_reserved, counting, pack, unpack
 from .errors import DescriptorError, Faults, check_member, check_multiple, raise_first
 from .layout import leading_and_stride, operand_modes, size
-from .swizzle import BASE32B, MODES, UNIT, as_mode
-
-ADDRESS_LIMIT = 1 << 18
+from .swizzle import ADDRESS_LIMIT, BASE32B, MODES, UNIT, as_mode
 
 _COMMON_FIELDS = (
     counting("start", 0, 14, UNIT, "start address / 16"),
@@ -77,6 +75,10 @@ def element_faults(elem_bits: int, major: str, swizzle: str, arch: str) -> Fault
         yield DescriptorError(
             "major", f"major is MN, but {arch} reads {elem_bits}-bit elements K-major", ["K"]
         )
+    yield from swizzle_faults(elem_bits, major, swizzle)
+
+
+def swizzle_faults(elem_bits: int, major: str, swizzle: str) -> Faults:
     if major == "MN" and elem_bits == 32:
         yield from check_member("swizzle", "swizzle", swizzle, [BASE32B], "MN-major tf32")
     elif swizzle == BASE32B:
@@ -130,16 +132,14 @@ class SmemDescriptor:
         mode, major = as_mode(swizzle), as_major("major", major)
         lbo, sbo = leading_and_stride(layout, mode, major)
         _, k = operand_modes(layout)
-        # An instruction reads 32 bytes of K a row, or 64 of a sparse product's B; MN-major K counts elements.
-        if major == "K":
-            extents = [2] if mode.name == "32B" else [2, 4]
-        else:
-            extents = [8, 16] if mode.name == BASE32B else [16, 32, 64]
+        # A K-major row is 32 bytes, 48 when K is 96, or 64 when sparse. MN-major K counts elements.
+        mn_major_extents = [8, 16] if mode.name == BASE32B else [16, 32, 64]
+        extents = [2, 3, 4] if major == "K" else mn_major_extents
         context = f"one instruction's {major}-major operand with swizzle {mode.name}"
         raise_first(check_member("K", "the K extent", size(k), extents, context))
         if major == "K" and len(k) > 1:
             raise DescriptorError("layout", "the 16-byte pieces of a K-major row must be evenly spaced")
-        return cls(start, lbo * UNIT, sbo * UNIT, mode.name, arch=arch)
+        return cls(start, lbo, sbo, mode.name, arch=arch)
 
     def advance(self, nbytes: int) -> SmemDescriptor:
         """Move the start by an unswizzled byte offset. Unlike adding to the word, this cannot overflow."""

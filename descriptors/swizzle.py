@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from .arguments import as_choice, as_int
 from .errors import DescriptorError
 
 UNIT = 16  # Bytes. Descriptors count addresses and strides in these.
+ADDRESS_LIMIT = UNIT << 14  # Their fields have 14 bits.
 
 
 class Mode(NamedTuple):
@@ -41,7 +43,7 @@ _BY_TRIPLE = {mode.triple: mode for mode in MODES.values()}
 def as_mode(swizzle: Any) -> Mode:
     """The mode for a name such as "128B", a (B, M, S) triple, a `LayoutType` or a DSL swizzle."""
     spelling = getattr(swizzle, "name", swizzle)
-    if isinstance(spelling, str):
+    if isinstance(spelling, str) and "<" not in spelling:
         return MODES[as_choice("swizzle", spelling.removeprefix("SWIZZLE_"), MODES)]
     triple = as_triple(swizzle)
     if triple not in _BY_TRIPLE:
@@ -52,8 +54,10 @@ def as_mode(swizzle: Any) -> Mode:
 def as_triple(swizzle: Any) -> tuple[int, ...]:
     if hasattr(swizzle, "num_bits"):
         swizzle = (swizzle.num_bits, swizzle.num_base, swizzle.num_shift)
+    elif printed := re.search(r"S<(\d+), ?(\d+), ?(-?\d+)>", str(swizzle)):  # All that older DSLs offer.
+        swizzle = tuple(map(int, printed.groups()))
     if not isinstance(swizzle, tuple | list) or len(swizzle) != 3:
         raise TypeError(
-            f"swizzle must be a name such as '128B', a (B, M, S) tuple or a DSL swizzle, got {swizzle!r}"
+            f"swizzle must be a name like '128B', a (B, M, S) tuple or the DSL's, got {swizzle!r}"
         )
     return tuple(as_int("swizzle", part) for part in swizzle)

@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from .arguments import as_flag, as_index, as_int, as_major, store
 from .errors import DescriptorError, Faults, check_multiple, raise_first
 from .layout import Layout
-from .smem import ADDRESS_LIMIT, SmemDescriptor, as_arch, element_faults
-from .swizzle import MODES, UNIT, as_mode
+from .smem import SmemDescriptor, as_arch, element_faults
+from .swizzle import ADDRESS_LIMIT, MODES, UNIT, as_mode
 
 
 @dataclass(frozen=True)
