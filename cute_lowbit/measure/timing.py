@@ -7,6 +7,7 @@ A graph leaves out the host's launch cost, and the copies keep the weights out o
 """
 
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ COLD_BYTES = 300_000_000  # Several times any GPU's L2 cache.
 BUDGET_MS = 40.0
 
 _MIN_COPIES = 3
-_MIN_GRAPH_US = 500.0  # A replay costs a few microseconds of its own, which a long graph hides.
+_MIN_GRAPH_US = 1000.0  # A replay costs a few microseconds of its own, which a long graph hides.
 _SLOW_CALL_US = 1000.0  # Whatever fits in the L2 cache loads in under 2% of this, so few copies will do.
 _MIN_REPLAYS, _MAX_REPLAYS = 3, 21
 
@@ -35,9 +36,14 @@ def time_calls(calls: Sequence[Call], budget_ms: float = BUDGET_MS) -> float:
 
 
 class Graph:
-    """`calls` captured in order, as many times over as it takes to make a graph worth timing."""
+    """`calls` captured in order, as many times over as it takes to make a graph worth timing.
+
+    `result` is what the last call returned. A tensor was poisoned and then written by a replay, so checking
+    it checks the very thing that is timed.
+    """
 
     def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls  # They hold the tensors that the graph reads.
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
             calls[0]()  # Compiling, and cuBLAS's workspace for this stream, must stay out of the graph.
@@ -51,17 +57,22 @@ class Graph:
                 self.estimate_us = self._first_replay_us()
 
     def _capture(self, calls: Sequence[Call]) -> None:
-        # `torch.cuda.graph` would also collect garbage and empty the allocator's cache, at every capture.
+        # `torch.cuda.graph` would also empty the allocator's cache, at every capture.
         self.call_count = len(calls)
         self.graph = torch.cuda.CUDAGraph()
+        gc.disable()  # Collecting an old graph would break this capture.
         self.graph.capture_begin()
         try:
-            for call in calls:
+            for call in calls[:-1]:
                 call()
+            self.result = calls[-1]()
         finally:
+            gc.enable()
             self.graph.capture_end()
 
     def _first_replay_us(self) -> float:
+        if isinstance(self.result, torch.Tensor):
+            self.result.fill_(torch.nan if self.result.is_floating_point() else 85)
         elapsed_us = self.replay()
         torch.cuda.synchronize()
         return elapsed_us()

@@ -1,0 +1,127 @@
+"""humming-kernels, with its own choice of kernel for each M, with and without dependent launch (PDL)."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+
+from bench.torch_peers import BF16_TOLERANCE, REQUANTISED_TOLERANCE
+from cute_lowbit.measure import catalogue, w2a8, w4a16
+from cute_lowbit.measure.cases import Cell, Contender, UnavailableError, cold_copies, pack_fields
+from cute_lowbit.measure.timing import Call
+
+USES_PDL = {"humming": False, "humming_pdl": True}
+# It has no act-order.
+PROBLEMS = {
+    w2a8.Ternary: BF16_TOLERANCE,
+    w2a8.Forward: REQUANTISED_TOLERANCE,
+    w4a16.Int4: 2e-3,
+    w4a16.ZeroPoints: 2e-3,
+}
+
+
+def contender(problem: Any, pdl: bool) -> Contender:
+    if not _installed():
+        raise UnavailableError("absent: pip install humming-kernels")
+    from humming.forward import humming_forward
+
+    layer = _layer(problem)
+    tensors = {
+        name: getattr(layer, name).data
+        for name in ("weight", "weight_scale", "zero_point")
+        if hasattr(layer, name)
+    }
+    copies = cold_copies(tensors, problem.read_bytes)
+
+    def calls(inputs: Any) -> list[Call]:
+        if type(problem) is w2a8.Ternary:
+            x, options = inputs.a, {"input_scale": 1 / inputs.s.float()}
+        else:
+            x, options = inputs.x if type(problem) is w2a8.Forward else inputs, {}
+        # This is all that its layer's forward does. Calls on one stream may share their locks.
+        forward = partial(humming_forward, layer.humming_config, x, locks=layer.locks, use_pdl=pdl, **options)
+        tuning = _tuning(layer.humming_config, len(x), pdl)
+        return [partial(forward, tuning_config=tuning, **weights) for weights in copies]
+
+    return Contender(calls, PROBLEMS[type(problem)])
+
+
+def precompile(cells: list[Cell], device: str) -> None:
+    """Compile its kernels for these cells on every core, into its own cache ($HUMMING_CACHE_DIR)."""
+    cells = [cell for cell in cells if catalogue.OPS[cell.op].problem in PROBLEMS]
+    if not cells or not _installed():
+        return
+    started = time.monotonic()
+    # What fails here fails again in its own cell, where it is reported.
+    with contextlib.suppress(Exception), ThreadPoolExecutor(os.cpu_count()) as pool:
+        from humming.forward import may_process_input
+        from humming.kernel.humming import HummingKernel
+
+        def config_of(op: str, n: int, k: int) -> Any:
+            return _layer(catalogue.OPS[op].problem(n, k, device)).humming_config
+
+        def compile_quantiser(config: Any, k: int, pdl: bool) -> None:
+            may_process_input(config, torch.ones(1, k, dtype=torch.bfloat16, device=device), use_pdl=pdl)
+
+        configs = {
+            shape: pool.submit(config_of, *shape) for shape in dict.fromkeys(cell[:3] for cell in cells)
+        }
+        jobs: dict[tuple, Call] = {}
+        for cell in cells:
+            if configs[cell[:3]].exception() is not None:
+                continue
+            config = configs[cell[:3]].result()
+            for pdl in USES_PDL.values():
+                texts = (config.to_str(), None, _tuning(config, cell.m, pdl))
+                jobs[texts] = partial(HummingKernel.prepare_kernels, *texts)
+                if catalogue.OPS[cell.op].problem is w2a8.Forward:
+                    jobs[cell.k, pdl] = partial(compile_quantiser, config, cell.k, pdl)
+        for job in jobs.values():
+            pool.submit(job)
+    print(f"Preparing humming's kernels took {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+
+
+def _installed() -> bool:
+    return importlib.util.find_spec("humming") is not None
+
+
+def _layer(problem: Any) -> Any:
+    from humming.layer import HummingLayer
+
+    options: dict[str, Any]
+    if isinstance(problem, w2a8.Ternary):
+        options = {"weight_config": {"dtype": "int2"}, "input_config": {"dtype": "int8"}}
+        codes = (problem.w + 2).view(torch.uint8)
+        tensors = {"weight": pack_fields(codes, 2), "weight_scale": problem.ws.expand(problem.n, 1)}
+    else:
+        weight_config = {
+            "dtype": "uint4",
+            "group_size": w4a16.GROUP_SIZE,
+            "has_zero_point": problem.zero_points,
+        }
+        options = {"weight_config": weight_config}
+        tensors = {"weight": pack_fields(problem.codes, 4), "weight_scale": problem.scales}
+        if problem.zero_points:
+            tensors["zero_point"] = pack_fields(problem.zeros.T, 4).T
+    with torch.device(problem.device):
+        layer = HummingLayer(
+            shape_n=problem.n, shape_k=problem.k, torch_dtype=tensors["weight_scale"].dtype, **options
+        )
+    layer.load_from_tensors(tensors)
+    layer.transform()
+    return layer
+
+
+def _tuning(config: Any, m: int, pdl: bool) -> str:
+    """The entry of its default table that serves `m`. Given the whole table, it would compile every entry."""
+    from humming.tune import get_heuristics_config
+
+    entry = next(entry for low, high, entry in get_heuristics_config(config) if low < m <= high)
+    return json.dumps({**entry, "use_pdl": pdl})

@@ -1,0 +1,43 @@
+"""Which peers meet which problem."""
+
+from functools import partial
+
+from bench import humming_peer, torch_peers
+from cute_lowbit.measure import qtip, w2a8, w4a16
+from cute_lowbit.measure.cases import Builder, Problem
+from cute_lowbit.measure.worker import Plan, Rivals
+
+_TORCH_PEERS: dict[type[Problem], dict] = {
+    w2a8.Ternary: {"cublas": torch_peers.bf16_matmul, "int_mm": torch_peers.int_mm},
+    w2a8.Forward: {"cublas": torch_peers.bf16_forward},
+    w2a8.Eager: {"cublas": torch_peers.bf16_matmul},
+    w4a16.Int4: {"cublas": torch_peers.fp16_matmul, "int4pack": torch_peers.int4pack},
+    w4a16.ZeroPoints: {"cublas": torch_peers.fp16_matmul, "int4pack": torch_peers.int4pack},
+    w4a16.ActOrder: {"cublas": torch_peers.fp16_matmul},
+    qtip.Trellis: {"cublas": torch_peers.fp16_matmul},
+    qtip.Layer: {"cublas": torch_peers.fp16_matmul},
+}
+
+
+class Peers(Rivals):
+    packages = ("humming-kernels", "triton")
+
+    def prepare(self, plan: Plan) -> None:
+        if not all(map(plan.skips, humming_peer.USES_PDL)):
+            humming_peer.precompile(plan.cells, plan.device)
+
+    def builders(self, problem: Problem) -> dict[str, Builder]:
+        builders: dict[str, Builder] = {}
+        if type(problem) in humming_peer.PROBLEMS:
+            builders |= {
+                name: partial(humming_peer.contender, problem, pdl)
+                for name, pdl in humming_peer.USES_PDL.items()
+            }
+        return builders | {
+            name: partial(peer, problem) for name, peer in _TORCH_PEERS.get(type(problem), {}).items()
+        }
+
+    def floor(self, problem: Problem, m: int) -> float | None:
+        from bench import floors  # It needs Triton.
+
+        return floors.floor_us(problem, m)

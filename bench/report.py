@@ -1,0 +1,85 @@
+"""Regenerates the tables and plots in the docs from the records."""
+
+import re
+from pathlib import Path
+
+from cute_lowbit.measure import tables
+from cute_lowbit.measure.catalogue import OPS
+from cute_lowbit.measure.records import Record
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "bench" / "results"
+
+BEGIN, END = "<!-- bench:begin -->", "<!-- bench:end -->"
+_HEADLINE_OPS = ("w2a8", "w4a16", "qtip2", "qtip4")
+_PLOTTED_OPS = ("w2a8", "w4a16", "qtip2")
+_SPEEDUPS = (
+    "The best peer's time over ours in the same run: the geometric mean over shapes (and the worst shape)."
+)
+
+
+def ratios(record: Record) -> str:
+    """Every summary that the record has the cells for."""
+    sections = {
+        _SPEEDUPS: tables.speedups(record, {op.title: op.cells() for op in OPS.values()}),
+        "The same on the layers of Qwen2.5-7B and Llama-2-13B.": tables.speedups(
+            record, {op.title: op.model_cells() for op in OPS.values()}
+        ),
+        "Our time over our own for the plain product.": tables.overheads(record, OPS.values()),
+    }
+    return "\n\n".join(f"{caption}\n\n{table}" for caption, table in sections.items() if table)
+
+
+def update_docs(results: Path, root: Path = ROOT) -> list[Path]:
+    """Rewrite what lies between the markers in README.md and docs/benchmarks.md, and the plots there."""
+    paths = [results] if results.suffix == ".json" else sorted(results.glob("*.json"))
+    if not paths:
+        raise ValueError(f"{results} holds no record; run `python -m bench` on a GPU first")
+    records = [Record.load(path) for path in paths]
+    pages = [root / "README.md", root / "docs" / "benchmarks.md"]
+    _replace_between_markers(pages[0], [part for record in records for part in _headline(record, root)])
+    _replace_between_markers(pages[1], [part for record in records for part in _details(record, root)])
+    return pages
+
+
+def _plot_name(record: Record, subject: str) -> str:
+    return f"plots/{Path(record.file_name()).stem}-{subject}.svg"
+
+
+def _headline(record: Record, root: Path) -> list[str]:
+    from cute_lowbit.measure import plots
+
+    ops = [OPS[name] for name in _HEADLINE_OPS]
+    name = _plot_name(record, "speedup")
+    plots.speedups(record, ops, root / "docs" / name)
+    return [
+        f"![The best peer's time over ours on {record.device}](docs/{name})",
+        _SPEEDUPS,
+        tables.speedups(record, {op.title: op.cells() for op in ops}),
+    ]
+
+
+def _details(record: Record, root: Path) -> list[str]:
+    from cute_lowbit.measure import plots
+
+    versions = ", ".join(f"{package} {version}" for package, version in record.versions.items())
+    parts = [f"## {record.device}", f"Measured with {versions}. Times are in microseconds.", ratios(record)]
+    for op in OPS.values():
+        if record.cells.keys() & op.cells():
+            parts.append(f"### {op.title}")
+            name = _plot_name(record, op.name)
+            if op.name in _PLOTTED_OPS and plots.times(record, op, root / "docs" / name):
+                parts.append(f"![{op.title}: time against tokens]({name})")
+            parts.append(tables.times(record, op.cells()))
+        if record.cells.keys() & op.model_cells():
+            parts += [f"### {op.title}, on the two models' layers", tables.times(record, op.model_cells())]
+    return parts
+
+
+def _replace_between_markers(page: Path, parts: list[str]) -> None:
+    text = page.read_text(encoding="utf-8")
+    block = "\n\n".join([BEGIN, *filter(None, parts), END])
+    text, count = re.subn(f"{BEGIN}.*?{END}", lambda _: block, text, flags=re.DOTALL)
+    if count != 1:
+        raise ValueError(f"{page} has {count} blocks from {BEGIN} to {END}; wanted one")
+    page.write_text(text, encoding="utf-8")

@@ -1,0 +1,167 @@
+"""The parts of a benchmark: an operation has a problem per shape, and contenders that solve it."""
+
+import copy
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from cute_lowbit.measure.timing import Call, copies_needed
+from cute_lowbit.runtime import settings
+
+OURS = "cute_lowbit"
+FLOOR = "floor"
+DSL_BACKENDS = ("mma", "wgmma", "tcgen05")
+BACKENDS = ("wmma", *DSL_BACKENDS)
+
+MS = (1, 16, 64, 256, 1024, 4096)
+LLAMA_SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192))
+
+# Shapes and token counts that nothing was tuned on: the layers of Qwen2.5-7B, then of Llama-2-13B.
+MODEL_SHAPES = (
+    *((3584, 3584), (512, 3584), (18944, 3584), (3584, 18944)),
+    *((5120, 5120), (13824, 5120), (5120, 13824)),
+)
+MODEL_MS = (3, 24, 48, 100, 500, 8192)
+
+
+class Cell(NamedTuple):
+    """One row of a table. A size that the operation lacks is 0."""
+
+    op: str
+    n: int
+    k: int
+    m: int
+
+
+class UnavailableError(Exception):
+    """A contender cannot run here, for a reason that is no fault."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One implementation, holding its copies of the weights.
+
+    `calls` turns the inputs into one call per copy, or into none to sit this cell out. Its output, passed
+    through `finish(output, inputs)`, must be within `tolerance` of the reference, relative to its norm.
+    """
+
+    calls: Callable[[Any], Sequence[Call]]
+    tolerance: float = 0.0
+    finish: Callable[[Any, Any], torch.Tensor] = lambda output, _: output
+
+
+Builder = Callable[[], Contender]
+
+
+class Problem(ABC):
+    """Random weights of one shape."""
+
+    # What no implementation can avoid, and so what sets the floor.
+    read_bytes = 0
+    write_bytes = 0
+    operand_dtype: torch.dtype | None = None
+
+    def __init__(self, n: int, k: int, device: str) -> None:
+        self.n, self.k, self.device = n, k, device
+
+    def inputs(self, m: int) -> Any:
+        """Random inputs for `m` tokens."""
+        return None
+
+    @abstractmethod
+    def reference(self, inputs: Any) -> torch.Tensor:
+        """The right answer, worked out by none of the contenders."""
+
+    @abstractmethod
+    def builders(self) -> dict[str, Builder]:
+        """Our contenders, by name."""
+
+    def random_integers(self, low: int, high: int, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.randint(low, high, shape, dtype=dtype, device=self.device)
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation and its standard cells."""
+
+    name: str
+    title: str
+    problem: Callable[[int, int, str], Problem]
+    shapes: tuple[tuple[int, int], ...]
+    ms: tuple[int, ...] = (0,)
+    on_models: bool = False  # Whether it is also timed at MODEL_SHAPES.
+    variant_of: str | None = None  # The simpler operation that its cost is quoted against.
+    steps: int = 1  # Its times are per step of a call.
+    host_time: bool = False
+
+    def cells(self) -> list[Cell]:
+        return [Cell(self.name, n, k, m) for n, k in self.shapes for m in self.ms]
+
+    def model_cells(self) -> list[Cell]:
+        return [Cell(self.name, n, k, m) for n, k in MODEL_SHAPES for m in MODEL_MS if self.on_models]
+
+
+def library() -> Any:
+    """The public API, which every case goes through."""
+    import cute_lowbit
+
+    return cute_lowbit
+
+
+def cold_copies(weights: Any, weight_bytes: int) -> list[Any]:
+    """Enough copies of a layer or of tensors that none is still cached when its turn comes again."""
+    return [copy.deepcopy(weights) for _ in range(copies_needed(weight_bytes))]
+
+
+def each_backend(build: Callable[[str], Contender], backends: Sequence[str]) -> dict[str, Builder]:
+    """A builder for `auto`, and one for each backend by name."""
+    named = {f"{OURS}:{backend}": functools.partial(build, backend) for backend in backends}
+    return {OURS: functools.partial(build, "auto"), **named}
+
+
+def without_dependent_launch(call: Call) -> Call:
+    def plain_call() -> object:
+        with settings.override(dependent_launch=False):
+            return call()
+
+    return plain_call
+
+
+def keeping_output(call: Call) -> Call:
+    """Hold on to a call's output, so that the next call gets other memory, which is not in the cache."""
+    kept: list[object] = []
+
+    def holding_call() -> object:
+        kept[:] = [call()]
+        return kept[0]
+
+    return holding_call
+
+
+def pack_fields(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 codes of 2 or 4 bits -> int32 words along the last axis, lowest bits first."""
+    per_byte = 8 // bits
+    fields = (codes[..., i::per_byte] << bits * i for i in range(per_byte))
+    return functools.reduce(torch.bitwise_or, fields).contiguous().view(torch.int32)
+
+
+class HalfProduct(Problem):
+    """A product of fp16 tokens with weights that decode to fp16."""
+
+    operand_dtype = torch.float16
+    tolerance = 1e-3  # Rounding the output to fp16 alone errs by 2e-4.
+
+    @property
+    @abstractmethod
+    def dense(self) -> torch.Tensor:
+        """The decoded weights, [N, K]."""
+
+    def inputs(self, m: int) -> torch.Tensor:
+        return torch.randn(m, self.k, dtype=torch.float16, device=self.device)
+
+    def reference(self, inputs: torch.Tensor) -> torch.Tensor:
+        return inputs.float() @ self.dense.float().T

@@ -1,0 +1,93 @@
+"""Runs the worker in its own process, so that a crash or a hang costs one contender and not the run."""
+
+import dataclasses
+import multiprocessing
+from collections.abc import Generator, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from cute_lowbit.measure import worker
+from cute_lowbit.measure.cases import OURS
+from cute_lowbit.measure.records import Record, Result
+from cute_lowbit.measure.worker import Plan, Step
+
+STEP_LIMIT_S = 60.0
+
+_START_LIMIT_S = 900.0  # Peers compile their kernels at the start.
+
+
+def measure(plan: Plan, step_limit_s: float = STEP_LIMIT_S) -> Iterator[Record]:
+    """Yield a record of each cell in turn."""
+    plan = dataclasses.replace(plan, cells=list(plan.cells), crashes={})
+    while plan.cells:
+        yield from _one_life(plan, step_limit_s)
+        plan.prepared = True
+
+
+def _one_life(plan: Plan, step_limit_s: float) -> Iterator[Record]:
+    """Follow one worker until it ends, taking finished cells off the plan and noting what ended it."""
+    machine, step = Record(""), Step(None)
+    messages = _messages(plan, step_limit_s)
+    try:
+        for message in messages:
+            if isinstance(message, Record):
+                machine = message
+            elif isinstance(message, Step):
+                step = message
+            elif isinstance(message, dict):
+                yield dataclasses.replace(machine, cells={plan.cells.pop(0): message})
+            elif not machine.device or (step.cell is None and plan.prepared):
+                raise RuntimeError(message)
+            elif step.cell is None or step.cell not in plan.cells:  # While preparing, or between cells.
+                return
+            elif step.impl is None:
+                yield dataclasses.replace(
+                    machine, cells={plan.cells.pop(0): {OURS: Result(None, message, True)}}
+                )
+            else:
+                plan.crashes[step.cell.op, step.cell.m, step.impl] = (
+                    f"at {step.cell.n}x{step.cell.k}, {message}"
+                )
+    finally:
+        messages.close()
+
+
+def _messages(plan: Plan, step_limit_s: float) -> Generator[Any, None, None]:
+    """What a new worker sends. If it ends early, the last message is a string that says why."""
+    context = _context()
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_serve, args=(plan, sender), daemon=True)
+    process.start()
+    sender.close()
+    limit_s, message = _START_LIMIT_S, None
+    try:
+        while plan.cells and not isinstance(message, str):
+            try:
+                message = receiver.recv() if receiver.poll(limit_s) else f"no answer in {limit_s:g} s"
+            except EOFError:
+                process.join(step_limit_s)
+                message = f"the process ended with status {process.exitcode}"
+            if isinstance(message, Step) and message.cell is not None:
+                limit_s = step_limit_s
+            yield message
+    finally:
+        process.kill()
+        process.join(step_limit_s)
+        receiver.close()
+
+
+def _context() -> Any:
+    # A fork server has imported PyTorch and never touched CUDA, so a new worker starts quickly.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    return context
+
+
+def _serve(plan: Plan, sender: Connection) -> None:
+    try:
+        with torch.no_grad():
+            worker.work(plan, sender.send)
+    except (Exception, SystemExit) as error:
+        sender.send(str(error) or type(error).__name__)

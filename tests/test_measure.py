@@ -1,0 +1,278 @@
+"""The benchmark, with stand-ins for the GPU's graphs and clock."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import multiprocessing
+import os
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+
+from bench import report
+from bench.peers import Peers
+from cute_lowbit.measure import bits, cases, catalogue, command, supervisor, tables, timing, w2a8, worker
+from cute_lowbit.measure.cases import OURS, Cell, Contender, Op
+from cute_lowbit.measure.records import Record, Result
+
+
+class FakeDevice:
+    """Graphs whose calls cost what they say, and events that read the resulting clock."""
+
+    def __init__(self):
+        self.now_us, self.captured, self.replayed = 0.0, [], []
+
+    def call(self, us):
+        return lambda: self.captured.append(us)
+
+    def graph(self):
+        costs = []
+
+        def replay():
+            self.now_us += sum(costs)
+            self.replayed.append(costs)
+
+        return types.SimpleNamespace(
+            capture_begin=self.captured.clear, capture_end=lambda: costs.extend(self.captured), replay=replay
+        )
+
+    def event(self, enable_timing):
+        event = types.SimpleNamespace(elapsed_time=lambda end: (end.us - event.us) / 1000)
+        event.record = lambda: setattr(event, "us", self.now_us)
+        return event
+
+
+@pytest.fixture
+def device(monkeypatch):
+    device = FakeDevice()
+    stand_ins = {"CUDAGraph": device.graph, "Event": device.event, "stream": contextlib.nullcontext}
+    for name, value in {**stand_ins, "synchronize": int, "current_device": int}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(timing, "_capture_stream", int)
+    return device
+
+
+@pytest.mark.parametrize(("size", "copies"), [(1_638_400, 184), (100_000_000, 3), (470_000_000, 3)])
+def test_copies_cover_300_megabytes_and_are_at_least_three(size, copies):
+    assert timing.copies_needed(size) == copies
+
+
+@pytest.mark.parametrize(("us", "calls_in_graph"), [(2.0, 500), (300.0, 10), (60_000.0, 3)])
+def test_graphs_are_neither_too_short_to_time_nor_wastefully_long(device, us, calls_in_graph):
+    assert timing.time_calls([device.call(us)] * 10) == pytest.approx(us)
+    assert len(device.replayed[-1]) == calls_in_graph
+
+
+def test_rivals_take_turns(device):
+    graphs = [timing.Graph([device.call(us)] * 10) for us in (100.0, 900.0)]
+    device.replayed.clear()
+    assert timing.time_graphs(graphs) == pytest.approx([100.0, 900.0])
+    slow_turns = [turn for turn, costs in enumerate(device.replayed) if costs[0] == 900.0]
+    assert len(slow_turns) == 4
+    assert min(np.diff(slow_turns)) > 4
+
+
+def test_an_output_that_no_replay_writes_is_poisoned(device):
+    def writes_only_eagerly():
+        device.captured.append(5.0)
+        return torch.ones(2)
+
+    assert timing.Graph([writes_only_eagerly]).result.isnan().all()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_more_bytes_take_longer_on_a_gpu():
+    small, large = (torch.ones(size, device="cuda") for size in (2**10, 2**26))
+    assert 0.3 < timing.time_calls([small.neg]) < timing.time_calls([large.neg]) / 10
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """Calls run eagerly and take 5 us; workers are forked, so that they inherit the stand-ins."""
+    monkeypatch.setattr(timing, "COLD_BYTES", 1)
+    monkeypatch.setattr(timing, "Graph", lambda calls: types.SimpleNamespace(result=calls[-1]()))
+    monkeypatch.setattr(timing, "time_graphs", lambda graphs, _: [5.0] * len(graphs))
+    monkeypatch.setattr(timing, "time_host", lambda _: 5.0)
+    monkeypatch.setattr(w2a8, "CHAIN_LENGTH", 3)
+    monkeypatch.setattr(worker, "describe", lambda _: Record("Test GPU", {"torch": "1"}))
+    monkeypatch.setattr(supervisor, "_context", lambda: multiprocessing.get_context("fork"))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # A forked child has no thread pool.
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("op", catalogue.OPS.values(), ids=catalogue.OPS)
+def test_every_case_and_torch_peer_agrees_with_its_reference(on_cpu, op):
+    n, k = (128, 256) if op.steps == 1 else (128, 128)
+    cell = Cell(op.name, n, k, op.ms[0]) if op.shapes[0][1] else Cell(op.name, 40_000, 0, 0)
+    gpu_only = (
+        *(f"{OURS}:{backend}" for backend in cases.BACKENDS),
+        "int4pack",
+        "humming*",
+        "floor",
+        "bitgemm.cu",
+    )
+    plan = worker.Plan([cell], Peers(), gpu_only, device="cpu")
+    results = worker.Contest(plan, op, cell.n, cell.k, lambda _: None).measure(cell)
+    assert {impl: each.reason for impl, each in results.items() if not each.us and not plan.skips(impl)} == {}
+    assert results[OURS].us == 5.0 / op.steps
+
+
+def test_the_segment_reference_is_numpys():
+    problem = bits.Segments(40_000, 0, "cpu")
+    segments = np.split(problem.bits.numpy(), problem.indptr[1:-1].numpy())
+    assert problem.reference(None).tolist() == np.concatenate([*map(np.packbits, segments)]).tolist()
+
+
+def fail_with(error):
+    raise error
+
+
+class Troubled(cases.Problem):
+    def inputs(self, m):
+        return m
+
+    def reference(self, m):
+        return torch.ones(4) if m != 3 else os._exit(7)
+
+    def builders(self):
+        def contender(call, tolerance=0.0):
+            return lambda: Contender(lambda m: [lambda: call(m)], tolerance)
+
+        return {
+            OURS: contender(lambda m: torch.ones(4)),
+            f"{OURS}:tcgen05": lambda: fail_with(RuntimeError("it needs sm_100")),
+            "absent": lambda: fail_with(cases.UnavailableError("absent")),
+            "raises": lambda: fail_with(RuntimeError("no good")),
+            "inexact": contender(lambda m: torch.ones(4) + 1e-6),
+            "nan": contender(lambda m: torch.full((4,), torch.nan), 0.1),
+            "broadcasts": contender(lambda m: torch.ones(1)),
+            "crashes": contender(lambda m: os._exit(9) if m == 1 else torch.ones(4)),
+            "hangs": contender(lambda m: time.sleep(60) if m == 2 else torch.ones(4)),
+        }
+
+
+def arguments(*words):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return parser.parse_args([str(word) for word in words])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_no_failure_loses_another_result(on_cpu, monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(catalogue.OPS, "trouble", Op("trouble", "Trouble", Troubled, ((8, 8),), (1, 2, 3, 4)))
+    plan = command._plan
+    monkeypatch.setattr(command, "_plan", lambda *given: dataclasses.replace(plan(*given), device="cpu"))
+    assert command.run(arguments("--ops", "trouble", "--out", tmp_path, "--timeout", 2)) == 1
+
+    cells = Record.load(tmp_path / "test-gpu.json").cells
+    timed = {
+        cell.m: {impl for impl, result in results.items() if result.us} for cell, results in cells.items()
+    }
+    assert timed == {1: {OURS, "hangs"}, 2: {OURS, "crashes"}, 3: set(), 4: {OURS, "crashes", "hangs"}}
+    first, second = (cells[Cell("trouble", 8, 8, m)] for m in (1, 2))
+    assert {impl for impl in first if first[impl].failed} == {
+        "raises",
+        "inexact",
+        "nan",
+        "broadcasts",
+        "crashes",
+    }
+    assert "status 9" in first["crashes"].reason
+    assert "no answer" in second["hangs"].reason
+    assert "`cute_lowbit:tcgen05` not measured: it needs sm_100" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--ops", "w3a8"], "--ops has 'w3a8'"),
+        (["--shapes", "12by4"], "--shapes has '12by4'"),
+        (["--ms", "5"], "no cell"),
+        (["--bitgemm", "nowhere.cu"], "not a file"),
+        (["--compare", __file__], "not a benchmark record"),
+    ],
+)
+def test_bad_arguments_are_explained(words, message, capsys):
+    assert command.run(arguments(*words)) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_filters_pick_cells():
+    plan = command._plan(
+        arguments("--ops", "w2a8,qtip?", "--shapes", "2560x6912", "--ms", "1,16"), worker.Rivals()
+    )
+    assert plan.cells == [Cell("w2a8", 2560, 6912, 1), Cell("w2a8", 2560, 6912, 16)]
+    assert not any(map(catalogue.is_standard, catalogue.select(suite="models")))
+
+
+def record_of(device="Test GPU"):
+    """The best peer is 1, 2, 4 and 8 times slower than we are on the four shapes."""
+    op = catalogue.OPS["w2a8"]
+    record = Record(device, {"torch": "1"})
+    for cell in op.cells():
+        times = {
+            OURS: 2.0,
+            f"{OURS}:mma": 1.0,
+            "peer": 2.0 * 2 ** op.shapes.index(cell[1:3]),
+            "slow": 99.0,
+            "floor": 0.5,
+        }
+        record.cells[cell] = {impl: Result(us) for impl, us in times.items()} | {
+            "gone": Result(reason="absent")
+        }
+    return record
+
+
+def test_a_partial_run_replaces_only_its_cells(tmp_path):
+    old = record_of()
+    path = old.merge_into(tmp_path)
+    rerun, model_cell = Cell("w2a8", 2560, 2560, 1), Cell("w2a8", 512, 3584, 3)
+    new = Record("Test GPU", {}, {rerun: {OURS: Result(1.5)}, model_cell: {OURS: Result(3.0)}})
+    new.merge_into(path)
+    assert Record.load(path) == Record("Test GPU", {"torch": "1"}, old.cells | new.cells)
+    data = json.loads(path.read_text())
+    assert data["rows"][0] == {"op": "w2a8", "n": 2560, "k": 2560, "m": 1, "impl": OURS, "us": 1.5}
+    assert [row["n"] for row in data["model_rows"]] == [512]
+    with pytest.raises(ValueError, match="cannot take times from Other GPU"):
+        record_of("Other GPU").merge_into(path)
+
+
+def test_speedups_are_against_the_best_peer_over_every_shape():
+    record, cells = record_of(), catalogue.OPS["w2a8"].cells()
+    record.cells[Cell("w2a8", 2560, 2560, 16)][OURS] = Result(reason="wrong", failed=True)
+    table = tables.speedups(record, {"W2A8": cells})
+    assert table.count("2.83x (1.00)") == 5
+    assert "M=16" not in table
+
+
+def test_compare_shows_gpus_side_by_side(tmp_path, capsys):
+    first, second = (record_of(device).merge_into(tmp_path) for device in ("A100", "B200"))
+    first.write_text(first.read_text().replace("\n", "\r\n"), encoding="utf-8-sig")
+    assert command.run(arguments("--compare", first, second, "--out", tmp_path)) == 0
+    header = capsys.readouterr().out.splitlines()[2]
+    assert "cute_lowbit:mma on A100" in header
+    assert "cute_lowbit:mma on B200" in header
+    assert "peer on B200" in (tmp_path / "a100-and-b200-w2a8.svg").read_text()
+
+
+def test_report_rewrites_only_what_lies_between_the_markers(tmp_path):
+    record_of().merge_into(tmp_path)
+    (tmp_path / "docs").mkdir()
+    for name in ("README.md", "docs/benchmarks.md"):
+        (tmp_path / name).write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
+    for page in report.update_docs(tmp_path, tmp_path):
+        text = page.read_text()
+        assert text.startswith(f"before\n{report.BEGIN}\n")
+        assert text.endswith(f"{report.END}\nafter\n")
+        assert "stale" not in text
+        assert "2.83x" in text
+    assert {plot.name for plot in (tmp_path / "docs/plots").iterdir()} == {
+        "test-gpu-speedup.svg",
+        "test-gpu-w2a8.svg",
+    }
