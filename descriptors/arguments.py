@@ -12,7 +12,7 @@ from .errors import DescriptorError
 def as_int(name: str, value: Any) -> int:
     try:
         return operator.index(value)
-    except (TypeError, RuntimeError) as error:  # The DSL raises its own error for a run-time value.
+    except Exception as error:  # The DSL raises its own error for a run-time value.
         raise TypeError(f"{name} must be an integer known at compile time, got {value!r}") from error
 
 

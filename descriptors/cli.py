@@ -96,6 +96,8 @@ def _guesses(reading: Reading, args: argparse.Namespace) -> Iterator[str]:
         yield "Taken for sm90 because bit 46 is clear; tcgen05 needs it set. --arch chooses."
     if reading.bits == 32 and not args.kind:
         yield "The kind is not in the word, so it was guessed. Give --kind, or --arch for shared memory."
+        if reading.faults and not read_smem(reading.word << 32, "sm100").faults:
+            yield f"It could be the high half of a shared-memory word: try '{{0, {reading.hex}}}'."
         for kind in KINDS:
             other = read_instruction(reading.word, kind, args.cta_group, args.ws, args.block)
             if other.summary and other.title != reading.title:
@@ -119,7 +121,8 @@ def _run_words(args: argparse.Namespace) -> int:
 def _run_tile(args: argparse.Namespace) -> int:
     if args.lines < 1 or args.bits < 1:
         raise ValueError(f"--lines and --bits must be positive, got {args.lines} and {args.bits}")
-    mode = as_mode(args.swizzle + "B" * args.swizzle.isdecimal())
+    by_width = {"0": "none", "16": "none", "32": "32B", "64": "64B", "128": "128B"}
+    mode = as_mode(by_width.get(args.swizzle, args.swizzle))
     line, k_slice = mode.width * 8 // args.bits, (512 if args.sparse else 256) // args.bits
     rows, k = (8, max(line, k_slice)) if args.major.upper() == "K" else (max(line, 8), k_slice)
     rows, k = rows if args.rows is None else args.rows, k if args.k is None else args.k

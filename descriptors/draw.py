@@ -39,7 +39,7 @@ class Picture:
     def _facts(self) -> Iterator[str]:
         tile, d = self.tile, self.tile.descriptor(self.start)
         yield f"tile        {tile.rows} rows x {tile.k} elements of {tile.elem_bits} bits"
-        yield f"stored      {tile.major}-major, swizzle {tile.swizzle}, atoms adjacent along {tile.atom_order}"
+        yield f"stored      {tile.major}-major, swizzle {tile.swizzle}, atom order {tile.atom_order}"
         yield f"size        {tile.nbytes} bytes, aligned to {tile.alignment}"
         yield f"layout      {tile.layout} for one K slice, in 16-byte units"
         yield f"descriptor  {d.encode():#018x} ({d.arch}; start {d.start}, lbo {d.lbo}, sbo {d.sbo} bytes)"

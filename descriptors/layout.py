@@ -78,14 +78,16 @@ def operand_modes(layout: Any) -> tuple[list[Run], list[Run]]:
     return coalesce(plain.shape[0], plain.stride[0]), coalesce(plain.shape[1], plain.stride[1])
 
 
-def in_units(layout: Any, elem_bits: int) -> Layout:
-    """Recount a (rows, K) layout of elements in 16-byte units, refusing one that would split a unit."""
+def recast(layout: Any, old_bits: int, new_bits: int) -> Layout:
+    """Recount a (rows, K) layout in wider items, refusing one that would split such an item."""
 
     def recount(run: Run) -> Run:
         count = run.extent if run.stride == 1 else run.stride
-        units, split = divmod(count * elem_bits, 8 * UNIT)
+        units, split = divmod(count * old_bits, new_bits)
         if split:
-            raise DescriptorError("layout", f"run {run} of {elem_bits}-bit elements splits a 16-byte unit")
+            raise DescriptorError(
+                "layout", f"run {run} of {old_bits}-bit elements splits a {new_bits}-bit unit"
+            )
         return Run(units, 1) if run.stride == 1 else Run(run.extent, units)
 
     modes = [[recount(run) for run in runs] for runs in operand_modes(layout)]

@@ -18,7 +18,7 @@ from .dsl_objects import ACCUMULATOR_TYPES, BYTE_OR_WIDER_TYPES, ptx_type, read_
 from .errors import DescriptorError, DescriptorWarning, check_member, check_multiple, raise_first
 from .instr import InstrFields
 from .kinds import KINDS, SHIFT_LIMITS, instr_fields
-from .layout import in_units, leading_and_stride
+from .layout import leading_and_stride, recast
 from .smem import SmemDescriptor, swizzle_faults
 from .swizzle import ADDRESS_LIMIT, UNIT, Mode, as_mode, as_triple
 
@@ -216,8 +216,8 @@ def make_smem_desc_start_addr(start_addr: Any) -> Any:
 
     An address that is known now must be a multiple of 16.
     """
-    address = start_addr.toint() if hasattr(start_addr, "toint") else as_int("start_addr", start_addr)
-    known = getattr(address, "value", address)
+    address = start_addr.toint() if hasattr(start_addr, "toint") else start_addr
+    known = address.value if hasattr(address, "ir_value") else as_int("start_addr", address)
     if isinstance(known, int):
         why = "the field drops the low 4 bits"
         raise_first(
@@ -228,9 +228,11 @@ def make_smem_desc_start_addr(start_addr: Any) -> Any:
 
 def smem_desc_base_from_tensor(sA: Any, major: Major | int) -> int:
     """`make_smem_desc_base` for a shared-memory tensor whose first mode is one instruction's (rows, K)."""
-    pointer, bits = sA.iterator.type, sA.element_type.width
-    mode = _mode(pointer.swizzle_type if getattr(pointer, "is_swizzled", True) else "none")
-    raise_first(swizzle_faults(bits, _major(major), mode.name))
     if hasattr(sA.layout, "inner"):
         raise TypeError(f"sA has the composed layout {sA.layout}; move its swizzle to the pointer")
-    return make_smem_desc_base(in_units(sA.layout[0], bits), mode.name, major)
+    pointer, element = sA.iterator.type, sA.element_type
+    mode = _mode(pointer.swizzle_type if getattr(pointer, "is_swizzled", True) else "none")
+    bits = element.width * getattr(element, "num_logical", 1)  # A sparse A stores one element for several.
+    raise_first(swizzle_faults(bits, _major(major), mode.name))
+    stored = recast(sA.layout[0], element.width, bits)
+    return make_smem_desc_base(recast(stored, bits, 8 * UNIT), mode.name, major)
