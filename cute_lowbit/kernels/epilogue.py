@@ -1,0 +1,203 @@
+"""From sums to the output tensor, for every mainloop.
+
+MMAs leave a thread with few features of many tokens, while the output is contiguous along
+features. So sums pass through shared memory as [token][feature] words. That is also where the parts
+of a split K meet, in a fixed order.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from cute_lowbit.kernels import geometry, ptx
+from cute_lowbit.kernels.gemm import Gemm, Problem
+from cute_lowbit.kernels.geometry import ABSENT, BF16, FP16, FP32, ceil_div
+
+_OUT, _TOKEN_SCALES, _FEATURE_SCALES, _BIAS = range(4)
+# Within these bounds no step of the short division overflows or loses bits to underflow.
+_TAME_SCALES = (2.0**-60, 2.0**60)
+
+
+def _dtype(problem: Problem, which: int) -> Int32:
+    return (problem.dtypes >> 2 * which) & 3
+
+
+def _fetch(base: Int64, index: Int32, dtype: Int32) -> list[Int32]:
+    """Start loading a float of any dtype. Nothing here waits for it; `_widen` does."""
+    narrow = ptx.load_narrow("global", base + Int64(index) * 2, 16, when=(dtype == BF16) | (dtype == FP16))
+    return [narrow, *ptx.load("global", base + Int64(index) * 4, when=dtype == FP32)]
+
+
+def _widen(fetched: Sequence[Int32], dtype: Int32) -> Float32:
+    """An absent value becomes -0.0, which leaves every sum as it is."""
+    narrow, wide = fetched
+    exact = cutlass.select_(dtype == ABSENT, ptx.bits(0x80000000), wide | narrow << 16)
+    half = ptx.unpack_pair(cutlass.Float16, narrow)[0]
+    return Float32(cutlass.select_(dtype == FP16, half, ptx.bitcast(Int32(exact), Float32)))
+
+
+def _short_quotient(dividend: Float32, divisor: Float32, reciprocal: Float32) -> Float32:
+    """One correction makes a product with the correctly rounded reciprocal the IEEE quotient."""
+    estimate = ptx.compute("mul.rn.f32", Float32, dividend, reciprocal)
+    remainder = ptx.compute("fma.rn.f32", Float32, -divisor, estimate, dividend)
+    return ptx.compute("fma.rn.f32", Float32, remainder, reciprocal, estimate)
+
+
+class Epilogue:
+    """Lets a team of `threads` finish a patch of `tokens` x `features` outputs.
+
+    In order: `fetch` before the mainloop, to hide its latency; `publish` and `stage` after it; a
+    barrier; `drain`. The last three may repeat over rounds of `round_tokens`. Integer sums are
+    divided and scaled; float sums only get the bias.
+    """
+
+    def __init__(
+        self, gemm: Gemm, threads: int, tokens: int, features: int, round_tokens: int, teams: int = 1
+    ) -> None:
+        """`teams` is how many teams share the patch, each draining some of its tokens."""
+        self.sum_type = gemm.sum_type
+        self.scaled = gemm.sum_type is Int32
+        self.gain = float(gemm.decoder.gain)
+        self.threads, self.tokens, self.features = threads, tokens, features
+        self.pitch = geometry.staging_pitch(features)
+        # A small patch is a matter of latency, so it is spread over as many threads as there are.
+        outputs_per_thread = ceil_div(round_tokens * features, threads * teams)
+        self.width = 4 if outputs_per_thread > 2 or features > 2 * threads else 2
+        self.row_threads = features // self.width
+        self.team_rows = threads // self.row_threads
+        self.pass_rows = self.team_rows * teams
+        self.unroll = next(n for n in (4, 2, 1) if n == 1 or round_tokens % (n * self.pass_rows) == 0)
+
+    def _indices(self, thread: Int32, count: int) -> list[Int32]:
+        return [thread + first for first in range(0, count, self.threads)]
+
+    def fetch(self, problem: Problem, thread: Int32, first_token: Int32, first_feature: Int32) -> tuple:
+        """Start loading the patch's scales and bias. Past an edge, the last ones stand in."""
+        tokens, scales, biases = [], [], []
+        for index in self._indices(thread, self.tokens if self.scaled else 0):
+            token = cutlass.min(first_token + index, problem.m - 1)
+            tokens.append(_fetch(problem.token_scales, token, _dtype(problem, _TOKEN_SCALES)))
+        for index in self._indices(thread, self.features):
+            feature = cutlass.min(first_feature + index, problem.n - 1)
+            biases.append(_fetch(problem.bias, feature, _dtype(problem, _BIAS)))
+            if self.scaled:
+                segment = ptx.quotient(feature, problem.scale_width)
+                segment += sum(Int32(feature >= edge) for edge in problem.scale_edges)
+                scales.append(_fetch(problem.feature_scales, segment, _dtype(problem, _FEATURE_SCALES)))
+        return tokens, scales, biases
+
+    def publish(self, problem: Problem, fetched: tuple, side: Int32, thread: Int32) -> None:
+        """Lay out [bias][feature scales][token divisor, reciprocal] at the shared address `side`."""
+        tokens, scales, biases = fetched
+        for offset, which, values in ((0, _BIAS, biases), (4 * self.features, _FEATURE_SCALES, scales)):
+            for index, value in zip(self._indices(thread, self.features), values, strict=False):
+                widened = _widen(value, _dtype(problem, which))
+                ptx.store("shared", side + offset + 4 * index, [widened], when=index < self.features)
+        for index, value in zip(self._indices(thread, self.tokens), tokens, strict=False):
+            scale = _widen(value, _dtype(problem, _TOKEN_SCALES))
+            size = ptx.compute("abs.f32", Float32, scale)
+            tame = (size > _TAME_SCALES[0]) & (size < _TAME_SCALES[1])
+            # A zero reciprocal sends the token to the real division, which wants the scale as it came.
+            divisor = Float32(cutlass.select_(tame, scale * self.gain, scale))
+            reciprocal = Float32(
+                cutlass.select_(tame, ptx.compute("rcp.rn.f32", Float32, divisor), Float32(0))
+            )
+            address = side + 8 * self.features + 8 * index
+            ptx.store("shared", address, [divisor, reciprocal], when=index < self.tokens)
+
+    def stage(self, corner: Int32, lane: Int32, sums: Sequence[Any], tokens: int = 8) -> None:
+        """Put the first `tokens` of a 16 x 8 accumulator fragment at its `corner` in the staged patch."""
+        token = 2 * (lane & 3)
+        address = corner + token * self.pitch + (lane & 28)
+        for index, value in enumerate(sums):
+            if index % 2 < tokens:
+                wanted = token + index % 2 < tokens if tokens < 8 else None
+                ptx.store(
+                    "shared", address + (index % 2 * self.pitch + index // 2 * 32), [value], when=wanted
+                )
+
+    @cute.jit
+    def drain(
+        self,
+        problem: Problem,
+        parts: list[Int32],
+        space: cutlass.Constexpr[str],
+        side: Int32,
+        thread: Int32,
+        corner: tuple[Int32, Int32],
+        extent: tuple[Int32, Int32],
+        round_start: Int32 | int = 0,
+        team: Int32 | int = 0,
+    ) -> None:
+        """Add up the staged `parts` and store them.
+
+        `corner` is the patch's first (token, feature); `extent` is how many (tokens, features) of
+        the round, which begins `round_start` tokens into the patch, are inside the output.
+        """
+        row, column = ptx.divide(thread, self.row_threads)
+        column = column * self.width
+        if (row < self.team_rows) & (column < extent[1]):
+            bias = ptx.load("shared", side + 4 * column, self.width, Float32)
+            scales = []
+            if cutlass.const_expr(self.scaled):
+                scales = ptx.load("shared", side + 4 * self.features + 4 * column, self.width, Float32)
+            first_row = row + team * self.team_rows
+            for top in cutlass.range(first_row, extent[0], self.unroll * self.pass_rows, unroll=1):
+                rows = [top + i * self.pass_rows for i in range(self.unroll)]
+                values = [self._add_parts(parts, space, r * self.pitch + 4 * column) for r in rows]
+                if cutlass.const_expr(self.scaled):
+                    divisors = side + 8 * self.features + 8 * round_start
+                    values = self._divide(values, [divisors + 8 * r for r in rows])
+                    values = [self._each("mul.rn.f32", line, scales) for line in values]
+                values = [self._each("add.rn.f32", line, bias) for line in values]
+                first = Int64(corner[0] + round_start + top) * Int64(problem.n) + Int64(corner[1] + column)
+                self._store(problem, first, values, [r < extent[0] for r in rows])
+
+    def _add_parts(self, parts: list[Int32], space: str, offset: Int32) -> list[Float32]:
+        loaded = [ptx.load(space, part + offset, self.width, self.sum_type) for part in parts]
+        return [Float32(sum(rest, first)) for first, *rest in zip(*loaded, strict=True)]
+
+    def _each(self, opcode: str, values: list[Float32], others: list[Float32]) -> list[Float32]:
+        """The explicit rounding mode keeps the compiler from fusing a product with the sum after it."""
+        return [ptx.compute(opcode, Float32, *pair) for pair in zip(values, others, strict=True)]
+
+    @cute.jit
+    def _divide(self, sums: list[list[Float32]], addresses: list[Int32]) -> list[list[Float32]]:
+        divisors = [ptx.load("shared", address, 2, Float32) for address in addresses]
+        quotients = [[_short_quotient(v, *divisors[i]) for v in sums[i]] for i in range(len(sums))]
+        extreme = Boolean(False)
+        for i in cutlass.range_constexpr(len(sums)):
+            extreme = extreme | (divisors[i][1] == 0)
+        if extreme:
+            quotients = [[self._long_quotient(v, *divisors[i]) for v in sums[i]] for i in range(len(sums))]
+        return quotients
+
+    def _long_quotient(self, dividend: Float32, divisor: Float32, reciprocal: Float32) -> Float32:
+        dividend = Float32(cutlass.select_(reciprocal == 0, dividend * (1 / self.gain), dividend))
+        return ptx.emit("div.rn.f32 $0, $1, $2", [Float32], dividend, divisor)[0]
+
+    @cute.jit
+    def _store(
+        self, problem: Problem, first: Int64, values: list[list[Float32]], inside: list[Boolean]
+    ) -> None:
+        dtype = _dtype(problem, _OUT)
+        if dtype == BF16:
+            self._store_as(cutlass.BFloat16, problem, first, values, inside)
+        elif dtype == FP16:
+            self._store_as(cutlass.Float16, problem, first, values, inside)
+        else:
+            self._store_as(Float32, problem, first, values, inside)
+
+    def _store_as(
+        self, dtype: Any, problem: Problem, first: Int64, values: list, inside: list[Boolean]
+    ) -> None:
+        size = dtype.width // 8
+        address = problem.out + first * size
+        for line, wanted in zip(values, inside, strict=True):
+            if dtype is not Float32:
+                line = [ptx.pack_pair(dtype, *line[i : i + 2]) for i in range(0, self.width, 2)]
+            ptx.store("global", address, line, when=wanted)
+            address += Int64(problem.n) * (self.pass_rows * size)

@@ -1,0 +1,122 @@
+"""Tile shapes and what they need of an SM. Free of the DSL, so that the runtime can choose among them."""
+
+from typing import NamedTuple
+
+from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
+
+STEP_BYTES = 32
+"""What one MMA takes of K, on every architecture."""
+SWIZZLE_BYTES = 128
+WARP = 32
+WARPGROUP = 128
+BARRIER_BYTES = 256
+"""Room for a pipeline's mbarriers."""
+
+# Pointers of these element types are told apart at run time, so that one kernel serves them all.
+ABSENT, BF16, FP16, FP32 = range(4)
+
+
+def ceil_div(size: int, part: int) -> int:
+    return (size + part - 1) // part
+
+
+def _whole_lines(size: int) -> int:
+    return ceil_div(size, SWIZZLE_BYTES) * SWIZZLE_BYTES
+
+
+def unit_x_bytes(encoding: Encoding) -> int:
+    """One token's activations for one unit of weights."""
+    return UNIT_K * encoding.operand.itemsize
+
+
+def staging_pitch(features: int) -> int:
+    """Bytes per token of sums on their way out. Four words of padding spread a fragment over all banks."""
+    return 4 * (features + 4)
+
+
+def side_bytes(tokens: int, features: int) -> int:
+    """The epilogue's two words per token and two per feature."""
+    return _whole_lines(8 * (tokens + features))
+
+
+class MmaTile(NamedTuple):
+    """A block of the `mma` mainloop: `row_warps` x `k_warps` warps."""
+
+    tokens: int
+    row_tiles: int
+    """Tiles of 16 features per warp."""
+    row_warps: int
+    k_warps: int
+    depth: int
+    """Units of K per warp and stage."""
+    stages: int
+
+    @property
+    def features(self) -> int:
+        return UNIT_ROWS * self.row_tiles * self.row_warps
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.row_warps * self.k_warps
+
+    def slot_bytes(self, encoding: Encoding) -> int:
+        """One stage of the warps that share a part of K."""
+        weights = self.row_warps * self.row_tiles * self.depth * encoding.unit_bytes
+        return _whole_lines(weights) + self.tokens * self.depth * unit_x_bytes(encoding)
+
+    def shared_bytes(self, encoding: Encoding) -> int:
+        ring = self.stages * self.slot_bytes(encoding)
+        staging = self.tokens * staging_pitch(self.features)
+        return (
+            encoding.table_bytes + side_bytes(self.tokens, self.features) + self.k_warps * max(ring, staging)
+        )
+
+
+class WgmmaTile(NamedTuple):
+    """A block of the `wgmma` mainloop."""
+
+    tokens: int
+    row_tiles: int
+    """Tiles of 16 features per warp, which is also MMAs per step and warpgroup."""
+    warpgroups: int
+    depth: int
+    """Units of K per stage."""
+    stages: int
+    split: int
+    """Blocks of a cluster that share K. With 1, blocks are persistent instead."""
+    batch: int = 2
+    lead: int = 0
+
+    @property
+    def group_features(self) -> int:
+        return 4 * UNIT_ROWS * self.row_tiles
+
+    @property
+    def features(self) -> int:
+        return self.group_features * self.warpgroups
+
+    @property
+    def round_tokens(self) -> int:
+        """Tokens whose sums are staged at once. A split tile takes the idle pipeline's memory for all."""
+        if self.split > 1:
+            return self.tokens
+        return 32 if self.tokens % 32 == 0 and self.row_tiles == 1 else 16
+
+    def x_bytes(self, encoding: Encoding) -> int:
+        return self.tokens * self.depth * unit_x_bytes(encoding)
+
+    def weight_bytes(self, encoding: Encoding) -> int:
+        return self.features // UNIT_ROWS * self.depth * encoding.unit_bytes
+
+    def staging_bytes(self) -> int:
+        return self.round_tokens * staging_pitch(self.group_features)
+
+    def work_bytes(self, encoding: Encoding) -> int:
+        """The pipeline and the staged sums."""
+        ring = self.stages * (self.x_bytes(encoding) + self.weight_bytes(encoding))
+        staging = self.warpgroups * self.staging_bytes()
+        return max(ring, staging) if self.split > 1 else ring + staging
+
+    def shared_bytes(self, encoding: Encoding) -> int:
+        sides = self.warpgroups * side_bytes(self.tokens, self.group_features)
+        return encoding.table_bytes + self.work_bytes(encoding) + sides + BARRIER_BYTES

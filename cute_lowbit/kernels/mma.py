@@ -1,0 +1,241 @@
+"""The `mma.sync` mainloop, for sm_80 and up.
+
+A block's warps form a grid of rows by parts of K. The warps of one part share a ring of stages
+filled by `cp.async`, and meet the other parts only in the epilogue. Two kinds of tile use this:
+
+- streaming, for few tokens: one block per SM and many parts of K, with a ring deep enough to keep
+  memory busy from before the previous kernel has ended;
+- tiled, for many tokens: one part of K, and each decoded fragment meets 32 tokens or more.
+"""
+
+import math
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, Int64
+
+from cute_lowbit.formats.encoding import UNIT_ROWS, Encoding
+from cute_lowbit.kernels import dependent, geometry, ptx
+from cute_lowbit.kernels.epilogue import Epilogue
+from cute_lowbit.kernels.gemm import Gemm, Problem, shared_base
+from cute_lowbit.kernels.geometry import SWIZZLE_BYTES, WARP, MmaTile, ceil_div
+
+_COPY_BYTES = 16
+
+
+class _Warp(NamedTuple):
+    """Where one warp works."""
+
+    lane: Int32
+    row: Int32
+    part: Int32
+    ring: Int32
+    """The shared address of its part's stages."""
+    weight_rows: list[Int64]
+    x: Int64
+    tokens: Int32
+    """How many of the tile's tokens exist."""
+
+
+class MmaGemm(Gemm):
+    def __init__(self, encoding: Encoding, tile: MmaTile) -> None:
+        super().__init__(encoding, tile)
+        self.epilogue = Epilogue(self, tile.threads, tile.tokens, tile.features, tile.tokens)
+        self.streaming = tile.tokens <= 16
+        self.token_groups = ceil_div(tile.tokens, 8)
+        self.run_bytes = tile.depth * encoding.unit_bytes
+        self.x_run_bytes = tile.depth * self.unit_x_bytes
+        self.slot_bytes = tile.slot_bytes(encoding)
+        self.x_offset = self.slot_bytes - tile.tokens * self.x_run_bytes
+
+    @cute.jit
+    def launch(self, problem: Problem, sm_count: Int32, dependent_launch: Int32, stream: CUstream) -> None:
+        row_blocks = ceil_div(problem.n, self.tile.features)
+        token_blocks = ceil_div(problem.m, self.tile.tokens)
+        if cutlass.const_expr(self.streaming):
+            # With a block on every SM, the next kernel's blocks also land one to an SM.
+            row_blocks = cutlass.max(row_blocks, cutlass.min(sm_count, problem.n // UNIT_ROWS))
+        self.kernel(problem, row_blocks).launch(
+            grid=[row_blocks * token_blocks],
+            block=[self.tile.threads],
+            smem=self.tile.shared_bytes(self.encoding),
+            stream=stream,
+            min_blocks_per_mp=2 if self.streaming else 1,
+            **dependent.launch_options(dependent_launch),
+        )
+
+    @cute.kernel
+    def kernel(self, problem: Problem, row_blocks: Int32) -> None:
+        tile = self.tile
+        thread = Int32(cute.arch.thread_idx()[0])
+        token_block, row_block = ptx.divide(Int32(cute.arch.block_idx()[0]), row_blocks)
+        share, spare = ptx.divide(problem.n >> 4, row_blocks)
+        first_tile = row_block * share + cutlass.min(row_block, spare)
+        tile_count = share + Int32(row_block < spare)
+        corner = (token_block * tile.tokens, first_tile * UNIT_ROWS)
+
+        table = shared_base()
+        side = table + self.encoding.table_bytes
+        work = side + geometry.side_bytes(tile.tokens, tile.features)
+        warp = self._place(problem, thread, work, corner[0], first_tile, tile_count)
+
+        dependent.admit_next()
+        if problem.settled == 0:
+            dependent.await_previous()
+        for stage in cutlass.range_constexpr(tile.stages):
+            self._copy_weights(problem, warp, stage, stage)
+        if cutlass.const_expr(self.encoding.table_bytes > 0):
+            self.decoder.fill_table(table, problem.table, thread, tile.threads)
+            cute.arch.sync_threads()
+        dependent.await_previous()
+        for stage in cutlass.range_constexpr(tile.stages):
+            self._copy_x(problem, warp, stage, stage)
+            cute.arch.cp_async_commit_group()
+        fetched = self.epilogue.fetch(problem, thread, *corner)
+
+        sums = self._multiply(problem, warp, table)
+
+        self.epilogue.publish(problem, fetched, side, thread)
+        cute.arch.cp_async_wait_group(0)
+        cute.arch.sync_threads()
+        part_bytes = tile.tokens * self.epilogue.pitch
+        self._stage(sums, work + warp.part * part_bytes, warp)
+        cute.arch.sync_threads()
+        parts = [work + part * part_bytes for part in range(tile.k_warps)]
+        self.epilogue.drain(
+            problem, parts, "shared", side, thread, corner, (warp.tokens, tile_count * UNIT_ROWS)
+        )
+
+    def _place(
+        self,
+        problem: Problem,
+        thread: Int32,
+        work: Int32,
+        first_token: Int32,
+        first_tile: Int32,
+        tile_count: Int32,
+    ) -> _Warp:
+        tile = self.tile
+        part, row = ptx.divide(Int32(cute.arch.make_warp_uniform(thread >> 5)), tile.row_warps)
+        # A warp with nothing left repeats the block's last tile, and the epilogue drops the result.
+        tiles = [
+            first_tile + cutlass.min(row * tile.row_tiles + i, tile_count - 1) for i in range(tile.row_tiles)
+        ]
+        return _Warp(
+            lane=thread & 31,
+            row=row,
+            part=part,
+            ring=work + part * (tile.stages * self.slot_bytes),
+            weight_rows=[problem.weights + Int64(index) * Int64(problem.weight_pitch) for index in tiles],
+            x=problem.x + Int64(first_token) * Int64(problem.x_pitch),
+            tokens=cutlass.min(problem.m - first_token, tile.tokens),
+        )
+
+    @cute.jit
+    def _multiply(self, problem: Problem, warp: _Warp, table: Int32) -> list:
+        tile = self.tile
+        sums = [[[self.sum_type(0)] * 4 for _ in range(self.token_groups)] for _ in range(tile.row_tiles)]
+        runs = ptx.quotient(problem.x_pitch + (self.x_run_bytes - 1), self.x_run_bytes)
+        stage_count = ptx.quotient(runs + (tile.k_warps - 1) - warp.part, tile.k_warps)
+        slot = Int32(0)
+        cute.arch.cp_async_wait_group(tile.stages - 1)
+        self._sync_part(warp)
+        for stage in cutlass.range(stage_count, unroll=1):
+            sums = self._multiply_stage(sums, warp, warp.ring + slot * self.slot_bytes, table)
+            cute.arch.cp_async_wait_group(max(tile.stages - 2, 0))
+            self._sync_part(warp)
+            if stage + tile.stages < stage_count:
+                self._copy_weights(problem, warp, stage + tile.stages, slot)
+                self._copy_x(problem, warp, stage + tile.stages, slot)
+            cute.arch.cp_async_commit_group()
+            if cutlass.const_expr(tile.stages == 1):
+                cute.arch.cp_async_wait_group(0)
+                self._sync_part(warp)
+            slot = Int32(cutlass.select_(slot == tile.stages - 1, 0, slot + 1))
+        return sums
+
+    def _multiply_stage(self, sums: list, warp: _Warp, slot: Int32, table: Int32) -> list:
+        tile = self.tile
+        sums = [list(groups) for groups in sums]
+        # Lanes past the last token read that token again, which keeps stale memory out of the sums.
+        tokens = [
+            cutlass.min(8 * group + (warp.lane & 7), warp.tokens - 1) for group in range(self.token_groups)
+        ]
+        x_rows = [[slot + self._x_place(t, piece + (warp.lane >> 3)) for t in tokens] for piece in (0, 4)]
+        weights = slot + warp.row * (tile.row_tiles * self.run_bytes)
+        for unit in range(tile.depth):
+            offsets = [
+                row * self.run_bytes + unit * self.encoding.unit_bytes for row in range(tile.row_tiles)
+            ]
+            loaded = [self.decoder.load(weights + offset, warp.lane, table) for offset in offsets]
+            for step in range(0, self.unit_steps, 2):
+                line = unit * self.unit_x_bytes + step // 4 * SWIZZLE_BYTES
+                x_pairs = [ptx.load_matrices(row + line) for row in x_rows[step // 2 % 2]]
+                for half in range(2):
+                    for words, groups in zip(loaded, sums, strict=True):
+                        fragment = self.decoder.fragment(words, step + half)
+                        for group, x in enumerate(x_pairs):
+                            groups[group] = ptx.mma(
+                                self.operand, fragment, x[2 * half : 2 * half + 2], groups[group]
+                            )
+        return sums
+
+    def _copy_weights(self, problem: Problem, warp: _Warp, stage: Int32 | int, slot: Int32 | int) -> None:
+        """Each warp fetches its own tiles."""
+        tile = self.tile
+        lane_offset = warp.lane * _COPY_BYTES
+        start = (stage * tile.k_warps + warp.part) * self.run_bytes + lane_offset
+        target = (
+            warp.ring + slot * self.slot_bytes + warp.row * (tile.row_tiles * self.run_bytes) + lane_offset
+        )
+        for index, row in enumerate(warp.weight_rows):
+            source = row + Int64(start)
+            for offset in range(0, self.run_bytes, WARP * _COPY_BYTES):
+                partial = self.run_bytes - offset < WARP * _COPY_BYTES
+                ptx.copy_async(
+                    target + (index * self.run_bytes + offset),
+                    source + offset,
+                    start >= problem.weight_pitch - offset,
+                    when=lane_offset < self.run_bytes - offset if partial else None,
+                )
+
+    def _copy_x(self, problem: Problem, warp: _Warp, stage: Int32 | int, slot: Int32 | int) -> None:
+        """The warps of a part fetch its activations together."""
+        tile = self.tile
+        threads, pieces = WARP * tile.row_warps, self.x_run_bytes // _COPY_BYTES
+        across = math.gcd(pieces, WARP)
+        first_token, piece = ptx.divide(warp.row * WARP + warp.lane, across)
+        start = (stage * tile.k_warps + warp.part) * self.x_run_bytes + piece * _COPY_BYTES
+        stage_base = warp.ring + slot * self.slot_bytes
+        source = warp.x + Int64(first_token) * Int64(problem.x_pitch) + Int64(start)
+        for token in range(0, tile.tokens, threads // across):
+            target = (
+                stage_base + self._x_place(first_token + token % 8, piece) + token // 8 * 8 * self.x_run_bytes
+            )
+            for offset in range(0, self.x_run_bytes, across * _COPY_BYTES):
+                ptx.copy_async(
+                    target + offset,
+                    source + Int64(problem.x_pitch) * token + offset,
+                    start >= problem.x_pitch - offset,
+                    when=first_token < warp.tokens - token,
+                )
+
+    def _x_place(self, token: Int32, piece: Int32) -> Int32:
+        """Where a slot keeps 16 bytes of a token. The swizzle spares `ldmatrix` bank conflicts."""
+        return self.x_offset + token * self.x_run_bytes + (piece ^ (token & 7)) * _COPY_BYTES
+
+    def _sync_part(self, warp: _Warp) -> None:
+        if self.tile.row_warps == 1:
+            cute.arch.sync_warp()
+        else:
+            cute.arch.barrier(barrier_id=1 + warp.part, number_of_threads=WARP * self.tile.row_warps)
+
+    def _stage(self, sums: list, patch: Int32, warp: _Warp) -> None:
+        row_bytes = 4 * UNIT_ROWS
+        patch += warp.row * (self.tile.row_tiles * row_bytes)
+        for row, groups in enumerate(sums):
+            for group, fragment in enumerate(groups):
+                corner = patch + (8 * group * self.epilogue.pitch + row * row_bytes)
+                self.epilogue.stage(corner, warp.lane, fragment, min(self.tile.tokens, 8))

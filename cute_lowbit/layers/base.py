@@ -1,0 +1,118 @@
+"""What the layers share: private buffers behind a `state_dict` of the constructor's tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cute_lowbit.ops import checks
+from cute_lowbit.runtime.devices import check_backend
+
+
+class PackedLinear(torch.nn.Module, ABC):
+    """A linear layer over packed weights, for inference."""
+
+    def __init__(self, in_features: int, out_features: int, backend: str) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.backend = check_backend(backend)
+
+    @abstractmethod
+    def dequantize(self) -> torch.Tensor:
+        """The dense [N, K] weights that this layer stands for."""
+
+    @abstractmethod
+    def _export(self) -> dict[str, torch.Tensor]:
+        """The constructor's tensors, rebuilt from the buffers."""
+
+    @abstractmethod
+    def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
+        """The buffers, from what `_export` returns. They must not share memory with it."""
+
+    def _hold(self, **tensors: torch.Tensor | None) -> None:
+        """Repack and keep. Old buffers are reused where they fit, so that captured graphs stay valid."""
+        with torch.no_grad():
+            for name, new in self._repack(**tensors).items():
+                old = self._buffers.get(name)
+                if old is not None and new is not None and _alike(old, new) and not old.is_inference():
+                    old.copy_(new)
+                else:
+                    self.register_buffer(name, new, persistent=False)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Kernels fetch weights while the kernel before them runs, so none may still be writing them."""
+        for device in {buffer.device for buffer in self.buffers(recurse=False) if buffer.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+
+    def _check_input(self, x: torch.Tensor, dtypes: tuple[torch.dtype, ...], weights: torch.Tensor) -> None:
+        checks.tensor("x", x, dtypes)
+        checks.width("x", x, self.in_features)
+        checks.same_device("the layer", weights, x=x)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Follow moves between devices, but no cast: it would change the numbers that we were given."""
+        own = {id(buffer) for buffer in self.buffers(recurse=False)}
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            return tensor.to(result.device) if id(tensor) in own and result.dtype != tensor.dtype else result
+
+        super()._apply(move, recurse)
+        self._settle()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._settle()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._export().items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        tensors = self._export()
+        given = {
+            key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+        }
+        missing_keys += [prefix + name for name in tensors if name not in given]
+        unexpected_keys += [
+            prefix + n for n in given if n not in tensors and n.partition(".")[0] not in self._modules
+        ]
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        for name in tensors.keys() & given.keys():
+            old, new = tensors[name], given[name]
+            if new.shape != old.shape or not (
+                new.dtype == old.dtype or (new.is_floating_point() and old.is_floating_point())
+            ):
+                error_msgs.append(
+                    f"{prefix}{name} is {new.dtype} {list(new.shape)}; wanted {old.dtype} {list(old.shape)}"
+                )
+                return
+            tensors[name] = new if assign else new.to(old.device)
+        if tensors.keys() & given.keys():
+            self._hold(**tensors)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, backend={self.backend!r}"
+
+
+def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+def kernel_vector(values: torch.Tensor | None, length: int) -> torch.Tensor | None:
+    """A private copy of per-feature floats, padded with zeros, in a dtype that kernels read."""
+    if values is None:
+        return None
+    dtype = values.dtype if values.dtype in checks.FLOATS else torch.float32
+    return torch.nn.functional.pad(values.detach().to(dtype), (0, length - len(values)))

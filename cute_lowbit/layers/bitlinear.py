@@ -1,0 +1,121 @@
+"""BitNet's linear layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cute_lowbit.formats import bitnet
+from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS
+from cute_lowbit.layers.base import PackedLinear, kernel_vector
+from cute_lowbit.ops import bitnet as ops
+from cute_lowbit.ops import checks
+
+
+class BitLinear(PackedLinear):
+    """Ternary weights against activations that are quantised to int8 per token.
+
+    `packed` comes from `pack_int2`. `ws` multiplies the output and holds one scale per entry of
+    `segments` (widths along N), or else 1 or N scales. `norm` is applied to the input first.
+    """
+
+    _weights: torch.Tensor
+    _scales: torch.Tensor
+    _bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        packed: torch.Tensor,
+        ws: torch.Tensor,
+        *,
+        segments: Sequence[int] | None = None,
+        bias: torch.Tensor | None = None,
+        norm: torch.nn.Module | None = None,
+        backend: str = "auto",
+    ) -> None:
+        n, k = ops.check_packed(packed)
+        super().__init__(k, n, backend)
+        checks.tensor("ws", ws, checks.FLOATS)
+        if bias is not None:
+            checks.float_vector("bias", bias, n)
+        if norm is not None and not isinstance(norm, torch.nn.Module):
+            raise TypeError(f"norm is a {type(norm).__name__}; wanted a torch.nn.Module")
+        checks.same_device("packed", packed, ws=ws, bias=bias)
+        self._scale_width, self._scale_edges = ops.scale_map(ws, n, segments)
+        self._segments = None if segments is None else tuple(segments)
+        # Any other K would need padding, and the original layout is nearly as fast.
+        self._fragment_layout = k % UNIT_K == 0 and backend != "wmma"
+        self.norm = norm
+        self._hold(packed=packed, ws=ws, bias=bias)
+
+    @classmethod
+    def from_float(
+        cls, weight: torch.Tensor, bias: torch.Tensor | None = None, *, backend: str = "auto"
+    ) -> "BitLinear":
+        """Ternarise dense [N, K] weights of any shape by BitNet's absmean rule."""
+        checks.tensor("weight", weight, (*checks.FLOATS, torch.float64), dims=2)
+        n, k = weight.shape
+        if weight.numel() == 0:
+            raise ValueError(f"weight has shape {[n, k]}; wanted at least one row and column")
+        if bias is not None:
+            checks.float_vector("bias", bias, n)
+        w, scale = bitnet.ternarise(weight)
+        w = torch.nn.functional.pad(w, (0, -k % bitnet.K_MULTIPLE, 0, -n % UNIT_ROWS))
+        layer = cls(bitnet.pack(w), scale, bias=kernel_vector(bias, len(w)), backend=backend)
+        layer.in_features, layer.out_features = k, n
+        return layer
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """bf16, fp16 or fp32 [..., K] -> [..., N] of the same dtype."""
+        self._check_input(x, checks.FLOATS, self._weights)
+        dtype = x.dtype
+        if self.norm is not None:
+            x = self.norm(x)
+        # An fp16 scale would overflow on small rows.
+        work_dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+        return self._multiply(*ops.quantize(x, work_dtype, self.backend), dtype)
+
+    def matmul(self, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
+        """The rest of `forward`, bias included, for what `quantize_activations` returned. Gives bf16."""
+        ops.check_activations(a, s, self.in_features, self._buffers["_weights"])  # type: ignore[arg-type]
+        return self._multiply(a, s, torch.bfloat16)
+
+    def _multiply(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        held: dict[str, Any] = self._buffers  # Several times faster than Module.__getattr__.
+        return ops.ternary_matmul(
+            a,
+            held["_weights"],
+            s,
+            held["_scales"],
+            held["_bias"],
+            self._scale_width,
+            self._scale_edges,
+            self.out_features,
+            self._fragment_layout,
+            True,
+            dtype,
+            self.backend,
+        )
+
+    def dequantize(self) -> torch.Tensor:
+        """The dense fp32 [N, K] weights, scales included."""
+        w = bitnet.unpack(self._weights, self._fragment_layout)
+        scales = bitnet.column_scales(self._scales, len(w), self._scale_width, self._scale_edges)
+        return (w * scales[:, None])[: self.out_features, : self.in_features].contiguous()
+
+    def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
+        packed = tensors["packed"]
+        return {
+            "_weights": bitnet.pack(bitnet.unpack(packed), self._fragment_layout),
+            "_scales": tensors["ws"].clone(memory_format=torch.contiguous_format),
+            "_bias": kernel_vector(tensors.get("bias"), len(packed)),
+        }
+
+    def _export(self) -> dict[str, torch.Tensor]:
+        tensors = {
+            "packed": bitnet.pack(bitnet.unpack(self._weights, self._fragment_layout)),
+            "ws": self._scales,
+        }
+        if self._bias is not None:
+            tensors["bias"] = self._bias[: self.out_features]
+        return tensors

@@ -1,0 +1,1 @@
+"""Argument checks and `torch.library` operators: a file per format."""

@@ -1,0 +1,50 @@
+"""Checks that name the argument, what came and what was wanted."""
+
+from collections.abc import Sequence
+
+import torch
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _names(dtypes: Sequence[torch.dtype]) -> str:
+    return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def tensor(
+    name: str, value: object, dtypes: Sequence[torch.dtype] | None = None, dims: int | None = None
+) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; wanted a torch.Tensor")
+    if dtypes is not None and value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {_names([value.dtype])}; wanted {_names(dtypes)}")
+    if dims is not None and value.dim() != dims:
+        raise ValueError(f"{name} has shape {list(value.shape)}; wanted {dims} dimension{'s' * (dims != 1)}")
+
+
+def float_vector(name: str, value: torch.Tensor, length: int) -> None:
+    """One value per feature, in any float dtype."""
+    tensor(name, value, (*FLOATS, torch.float64))
+    if value.shape != (length,):
+        raise ValueError(f"{name} has shape {list(value.shape)}; wanted [{length}]")
+
+
+def width(name: str, value: torch.Tensor, k: int) -> None:
+    if value.dim() == 0 or value.shape[-1] != k:
+        raise ValueError(f"{name} has shape {list(value.shape)}; wanted [..., {k}]")
+
+
+def same_device(reference_name: str, reference: torch.Tensor, **others: torch.Tensor | None) -> None:
+    device = reference.device
+    for name, other in others.items():
+        if other is not None and other.device != device:
+            raise ValueError(f"{name} is on {other.device}; wanted {device}, like {reference_name}")
+
+
+def dense(value: torch.Tensor, width: int | None = None) -> torch.Tensor:
+    """The tensor as kernels want it: contiguous, starting on 16 bytes, and padded with zeros to `width`."""
+    if width is not None and value.shape[-1] != width:
+        return torch.nn.functional.pad(value, (0, width - value.shape[-1])).contiguous()
+    if value.is_contiguous() and value.data_ptr() % 16 == 0:
+        return value
+    return value.clone(memory_format=torch.contiguous_format)

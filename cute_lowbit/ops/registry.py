@@ -1,0 +1,65 @@
+"""Registering functions as operators, without paying for the dispatcher in plain eager calls."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@torch.library.custom_op("cute_lowbit::no_gradient", mutates_args=())
+def _no_gradient(upstream: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    """An operator rather than a `raise`, so that `torch.compile` can trace a backward that never runs."""
+    raise RuntimeError("cute_lowbit's operations are for inference and have no backward pass")
+
+
+@_no_gradient.register_fake
+def _(upstream: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    return upstream.new_empty(shape, dtype=dtype)
+
+
+def _remember_inputs(ctx: Any, inputs: tuple, output: Any) -> None:
+    ctx.inputs = [(value.shape, value.dtype) if isinstance(value, torch.Tensor) else None for value in inputs]
+
+
+def _refuse_backward(ctx: Any, *upstream: torch.Tensor) -> tuple:
+    wanted = zip(ctx.inputs, ctx.needs_input_grad, strict=False)
+    return tuple(_no_gradient(upstream[-1], *kind) if needed is True else None for kind, needed in wanted)
+
+
+def _needs_dispatcher(arguments: tuple) -> bool:
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or arguments[0].is_meta:
+        return True
+    if type(arguments[0]) is not torch.Tensor:
+        return True
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if getattr(argument, "requires_grad", False):
+                return True
+    return False
+
+
+def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+    """Register a function as `torch.ops.cute_lowbit.<its name>`.
+
+    It takes positional arguments, a tensor first, and returns new contiguous tensors or fills those
+    named in `mutates`. `fake` gives the outputs' shapes. The kernel is chosen inside, where tracing
+    can't freeze the choice.
+    """
+
+    def register(function: Function) -> Function:
+        op = torch.library.custom_op(f"cute_lowbit::{function.__name__}", function, mutates_args=mutates)
+        op.register_fake(fake)
+        if not mutates:
+            op.register_autograd(_refuse_backward, setup_context=_remember_inputs)
+        dispatched = getattr(torch.ops.cute_lowbit, function.__name__).default
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            return dispatched(*arguments) if _needs_dispatcher(arguments) else function(*arguments)
+
+        return cast(Function, call)
+
+    return register

@@ -1,0 +1,1 @@
+"""Which kernel runs where: devices, tile choice, the compile cache and launches."""

@@ -1,0 +1,104 @@
+"""Where kernels run: a GPU, the simulator, or nowhere while a build only collects them."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from cute_lowbit import sim
+
+BACKENDS = ("auto", "tcgen05", "wgmma", "mma", "wmma", "torch")
+SIMULATED, REHEARSED = -1, -2
+
+# Shared memory per block, in KiB.
+_SHARED_KIB = {
+    "sm_80": 163,
+    "sm_86": 99,
+    "sm_87": 163,
+    "sm_89": 99,
+    "sm_90a": 227,
+    "sm_100a": 227,
+    "sm_103a": 227,
+    "sm_110a": 227,
+    "sm_120a": 99,
+    "sm_121a": 99,
+}
+TARGETS = tuple(_SHARED_KIB)
+
+
+class Device(NamedTuple):
+    target: str
+    sm_count: int
+    ordinal: int
+    """The CUDA device, or SIMULATED, or REHEARSED."""
+
+    @property
+    def shared_bytes(self) -> int:
+        return 1024 * _SHARED_KIB[self.target]
+
+
+class Unavailable(RuntimeError):
+    """A backend can't run here. `auto` moves on to a slower one, with a warning."""
+
+
+_rehearsed: ContextVar[Device | None] = ContextVar("rehearsed", default=None)
+
+
+@contextmanager
+def rehearsing(target: str, sm_count: int) -> Iterator[None]:
+    """Have CPU tensors choose their kernels as on that GPU, without running them."""
+    token = _rehearsed.set(Device(target, sm_count, REHEARSED))
+    try:
+        yield
+    finally:
+        _rehearsed.reset(token)
+
+
+@cache
+def gpu(ordinal: int) -> Device:
+    properties = torch.cuda.get_device_properties(ordinal)
+    suffix = "a" if properties.major >= 9 else ""
+    return Device(
+        f"sm_{properties.major}{properties.minor}{suffix}", properties.multi_processor_count, ordinal
+    )
+
+
+def check_backend(backend: object) -> str:
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}; wanted one of {', '.join(BACKENDS)}")
+    return backend
+
+
+def device_for(tensor: torch.Tensor, backend: str) -> Device | None:
+    """The device whose kernels should process `tensor`, or None for the PyTorch reference."""
+    if backend == "torch":
+        return None
+    if tensor.is_cuda:
+        return gpu(tensor.get_device())
+    if tensor.is_cpu:
+        if simulation := sim.active():
+            return Device(simulation.target, simulation.sm_count, SIMULATED)
+        if rehearsed := _rehearsed.get():
+            return rehearsed
+    if backend != "auto":
+        raise Unavailable(
+            f"backend {backend!r} needs CUDA tensors, or CPU tensors inside cute_lowbit.simulate(); "
+            f"these are on {tensor.device}"
+        )
+    return None
+
+
+def check_target(device: Device) -> None:
+    if device.target not in TARGETS:
+        raise Unavailable(f"there are no DSL kernels for {device.target}; they cover {', '.join(TARGETS)}")
+
+
+def fall_back(reason: Unavailable, backend: str, to: str = "torch") -> None:
+    """Let `auto` go on with a warning. A backend that was asked for by name fails instead."""
+    if backend != "auto":
+        raise reason
+    warnings.warn(f"cute_lowbit is using its slower {to!r} backend: {reason}", RuntimeWarning, stacklevel=2)

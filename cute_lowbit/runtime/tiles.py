@@ -1,0 +1,58 @@
+"""Which mainloop and tile serve a product.
+
+A layer gets a short menu of tiles, from its shape and the SM count, and every M is served from it.
+That bounds what one layer compiles.
+"""
+
+from functools import lru_cache
+
+import torch
+
+from cute_lowbit.formats.encoding import Encoding
+from cute_lowbit.kernels.geometry import MmaTile, WgmmaTile
+from cute_lowbit.runtime import mma_tiles, wgmma_tiles
+from cute_lowbit.runtime.devices import Device, Unavailable, check_target
+from cute_lowbit.runtime.recipe import Recipe
+
+Tile = MmaTile | WgmmaTile
+_KERNELS = {MmaTile: "mma.MmaGemm", WgmmaTile: "wgmma.WgmmaGemm"}
+# Each module has `menu(device, encoding, n, k)` and `choose(menu, device, encoding, m, n, k)`.
+_RULES = {"mma": mma_tiles, "wgmma": wgmma_tiles}
+
+
+def recipe(encoding: Encoding, tile: Tile) -> Recipe:
+    return Recipe(_KERNELS[type(tile)], (encoding, tile))
+
+
+def check_mainloop(device: Device, backend: str, operand: torch.dtype) -> None:
+    """Raise unless the device has the instructions of a backend that was asked for by name."""
+    check_target(device)
+    if backend == "wgmma" and device.target != "sm_90a":
+        raise Unavailable(f"backend 'wgmma' needs sm_90a (Hopper), and this is {device.target}")
+    if backend == "wmma":
+        raise Unavailable("backend 'wmma' multiplies only BitNet weights, on a real GPU")
+    if backend == "tcgen05":
+        raise Unavailable(f"backend 'tcgen05' has no {operand} kernel for {device.target}")
+
+
+def _large_mainloop(device: Device) -> str:
+    return "wgmma" if device.target == "sm_90a" else "mma"
+
+
+@lru_cache(maxsize=1024)
+def menu(device: Device, backend: str, encoding: Encoding, n: int, k: int) -> tuple[Tile, ...]:
+    check_mainloop(device, backend, encoding.operand)
+    mainloop = _large_mainloop(device) if backend == "auto" else backend
+    tiles = _RULES[mainloop].menu(device, encoding, n, k)
+    if backend == "auto" and mainloop != "mma":
+        return (*mma_tiles.streaming(device, encoding, n, k), *tiles)
+    return tiles
+
+
+def choose(device: Device, backend: str, encoding: Encoding, m: int, n: int, k: int) -> Tile:
+    tiles = menu(device, backend, encoding, n, k)
+    small = [tile for tile in tiles if isinstance(tile, MmaTile)]
+    if len(small) == len(tiles) or (small and m <= small[-1].tokens):
+        return mma_tiles.choose(small, device, encoding, m, n, k)
+    mainloop = _large_mainloop(device) if backend == "auto" else backend
+    return _RULES[mainloop].choose(tiles[len(small) :], device, encoding, m, n, k)

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned():
+    """In its deterministic mode PyTorch fills new tensors with NaN or the largest integer."""
+    torch.manual_seed(0)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def back_to_back(seeded_and_poisoned):
+    """No poison: the kernels that write it would keep ours from overlapping each other."""
+    torch._C._set_deterministic_algorithms(False)

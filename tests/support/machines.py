@@ -1,0 +1,67 @@
+"""The places where a test can run an operation: the reference, the simulator and a real GPU."""
+
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from cute_lowbit import simulate
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+class Machine(NamedTuple):
+    target: str
+    """ "cpu", "cuda", or an architecture to simulate."""
+    backend: str
+
+    @property
+    def device(self):
+        return "cuda" if self.target == "cuda" else "cpu"
+
+    @contextmanager
+    def running(self, schedule="random", sm_count=None):
+        """Yields the simulation, if this machine is one. Few SMs give every block several tiles."""
+        if self.target in ("cpu", "cuda"):
+            yield None
+            return
+        with simulate(self.target, schedule=schedule) as simulation:
+            simulation.sm_count = sm_count or simulation.sm_count
+            yield simulation
+
+    def put(self, *tensors):
+        moved = [None if tensor is None else tensor.to(self.device) for tensor in tensors]
+        return moved if len(moved) > 1 else moved[0]
+
+
+def _gpu_backends():
+    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+    return ["auto", "mma", *{(9, 0): ["wgmma"], (10, 0): ["tcgen05"]}.get(capability, [])]
+
+
+def _cases(machines):
+    return [
+        pytest.param(
+            m, id=f"{m.target}-{m.backend}", marks=[needs_gpu, pytest.mark.gpu] if m.target == "cuda" else []
+        )
+        for m in machines
+    ]
+
+
+REFERENCE = _cases([Machine("cpu", "torch")])
+SIMULATED = _cases([Machine("sm_80", "mma"), Machine("sm_90a", "wgmma")])
+GPU = _cases(Machine("cuda", backend) for backend in _gpu_backends())
+GPU_WMMA = _cases([Machine("cuda", "wmma")])
+EVERYWHERE = REFERENCE + SIMULATED + GPU
+"""Every mainloop."""
+ONE_OF_EACH = _cases([Machine("cpu", "auto"), Machine("sm_90a", "auto"), Machine("cuda", "auto")])
+"""For operations that have a single kernel."""
+
+
+def on(machines):
+    return pytest.mark.parametrize("machine", machines)
+
+
+def gpu_only(test):
+    return pytest.mark.gpu(needs_gpu(test))
