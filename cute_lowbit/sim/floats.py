@@ -1,0 +1,73 @@
+"""Floating-point formats. Arithmetic is done in float64 and rounded once, as the hardware does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .lanes import Array
+
+ROUNDINGS = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    size: int
+    precision: int
+    min_exponent: int  # of a normal number
+
+    @property
+    def largest(self) -> float:
+        return (2 - 2.0 ** (1 - self.precision)) * 2.0 ** (1 - self.min_exponent)
+
+    def decode(self, bits: Array) -> Array:
+        """Float64 values; a register wider than the format gives several each."""
+        if self.name == "bf16":
+            return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+        return bits.view(f"f{self.size}").astype(np.float64)
+
+    def encode(self, values: Array, rounding: str = "rn") -> Array:
+        if rounding != "rn" or self.name == "bf16":
+            values = self._round(values, rounding)
+        if self.name == "bf16":
+            bits = (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+        else:
+            bits = values.astype(f"f{self.size}").view(f"u{self.size}")
+        invalid = np.isnan(values)
+        if np.count_nonzero(invalid):
+            bits[invalid] = (1 << 8 * self.size - 1) - 1  # the GPU's one NaN
+        return bits
+
+    def _round(self, values: Array, rounding: str) -> Array:
+        last_place = np.maximum(np.frexp(values)[1], self.min_exponent + 1) - self.precision
+        rounded = np.ldexp(ROUNDINGS[rounding](np.ldexp(values, -last_place)), last_place)
+        if rounding == "rn":
+            return rounded
+        # Rounding towards zero never overflows to infinity.
+        low = -np.inf if rounding == "rm" else -self.largest
+        high = np.inf if rounding == "rp" else self.largest
+        return np.where(np.isinf(values), values, rounded.clip(low, high))
+
+    def flush(self, values: Array) -> Array:
+        """Subnormal numbers become zeros of the same sign."""
+        return np.where(np.abs(values) < 2.0**self.min_exponent, values * 0.0, values)
+
+
+F16 = Format("f16", 2, 11, -14)
+BF16 = Format("bf16", 2, 8, -126)
+F32 = Format("f32", 4, 24, -126)
+F64 = Format("f64", 8, 53, -1022)
+FORMATS = {"f16": F16, "f16x2": F16, "bf16": BF16, "bf16x2": BF16, "f32": F32, "f32x2": F32, "f64": F64}
+
+
+def sticky_sum(a: Array, b: Array) -> Array:
+    """`a + b` rounded to odd, which a second rounding to a narrower format cannot tell from the exact sum."""
+    total = a + b
+    b_part = total - a
+    error = (a - (total - b_part)) + (b - b_part)
+    if not np.count_nonzero(error):
+        return total
+    nudge = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(nudge, np.nextafter(total, error * np.inf), total)

@@ -1,0 +1,252 @@
+"""Loads, stores and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import lanes
+from ..decoding import Instruction, Step, decodes, do_nothing
+from ..errors import SimulationError, unsupported
+from ..floats import FORMATS
+from ..lanes import FULL, Array
+from ..machine import Warp
+from ..memory import WINDOW_SHIFT, WINDOWS
+from ..registers import size_of, storage
+from .elementwise import Function, dtype_of, signed_if
+
+SPACES = {name: name for name in WINDOWS} | {"shared::cta": "shared", "shared::cluster": "shared"}
+_EVICTION = ("evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate")
+CACHE_HINTS = {
+    *("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc", "L2::cache_hint", "L2::64B", "L2::128B", "L2::256B"),
+    *(f"{level}::{policy}" for level in ("L1", "L2") for policy in _EVICTION),
+}
+SCOPES = ("cta", "cluster", "gpu", "sys")
+_SEMANTICS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel", *SCOPES)
+_SPACE_OF_WINDOW = {window: space for space, window in WINDOWS.items() if space != "const"}
+
+Loaded = tuple[Array, Array | None]
+
+
+def load_shared(warp: Warp, addresses: Array, size: int, line: int, remote: bool = False) -> Loaded:
+    data, undefined = np.empty((len(addresses), size), np.uint8), None
+    for block, chosen, offsets in warp.locate_all(addresses, remote):
+        block.shared.announce_read(offsets, size, warp.reading(warp.stamp(line)))
+        data[chosen], bad = block.shared.get(offsets, size)
+        if bad is not None:
+            undefined = np.zeros(data.shape, bool) if undefined is None else undefined
+            undefined[chosen] = bad
+    return data, undefined
+
+
+def store_shared(warp: Warp, addresses: Array, value: Loaded, line: int, remote: bool = False) -> None:
+    data, undefined = value
+    for block, chosen, offsets in warp.locate_all(addresses, remote):
+        block.shared.announce_write(offsets, data.shape[1], warp.writing(warp.stamp(line)))
+        block.shared.put(offsets, data[chosen], None if undefined is None else undefined[chosen])
+
+
+class _Location:
+    """The memory operand of a load or store: `size` bytes for each executing lane."""
+
+    def __init__(self, instruction: Instruction, operand: int, size: int) -> None:
+        spelling = instruction.take(*SPACES)
+        instruction.ignore({*CACHE_HINTS, *_SEMANTICS})
+        self._space = SPACES[spelling] if spelling else None
+        self._remote = spelling in (None, "shared::cluster")
+        self._read = instruction.address(instruction.operands[operand])
+        self._size, self._line = size, instruction.line
+
+    def resolve(self, warp: Warp, mask: int) -> tuple[str, Array]:
+        space, addresses = self._space, lanes.active(self._read(warp, mask), mask)
+        if space is None:
+            window = int(addresses[0]) >> WINDOW_SHIFT
+            space = _SPACE_OF_WINDOW.get(window, "global")
+            addresses = addresses - (WINDOWS[space] << WINDOW_SHIFT)
+        if space == "local":
+            if not 0 <= addresses.min() <= addresses.max() <= warp.device.local_bytes - self._size:
+                raise SimulationError("bounds", "the address is outside the thread's local memory")
+            addresses = addresses + lanes.indices(mask) * warp.device.local_bytes
+        return space, addresses
+
+    def load(self, warp: Warp, mask: int) -> Loaded:
+        space, addresses = self.resolve(warp, mask)
+        if space == "shared":
+            return load_shared(warp, addresses, self._size, self._line, self._remote)
+        if space in ("global", "const"):
+            return warp.device.memory.load(addresses, self._size)
+        memory = warp.local if space == "local" else warp.device.parameters
+        memory.check(addresses, self._size)
+        return memory.get(addresses, self._size)
+
+    def store(self, warp: Warp, mask: int, value: Loaded) -> None:
+        space, addresses = self.resolve(warp, mask)
+        if space == "shared":
+            store_shared(warp, addresses, value, self._line, self._remote)
+        elif space == "global":
+            warp.device.memory.store(addresses, *value)
+        elif space == "local":
+            warp.local.check(addresses, self._size)
+            warp.local.put(addresses, *value)
+        else:
+            raise SimulationError("bounds", f"{space} memory is read-only")
+
+
+def _vector(instruction: Instruction, operand: int) -> tuple[list[int], str]:
+    instruction.take("v2", "v4", "v8")
+    if len(instruction.types) != 1:
+        raise instruction.unknown()
+    return instruction.slots(instruction.operands[operand], instruction.types[0]), instruction.types[0]
+
+
+@decodes("ld", "ldu")
+def _load(instruction: Instruction) -> Step:
+    results, kind = _vector(instruction, 0)
+    dtype, size = dtype_of(kind), size_of(kind)
+    register = max((instruction.dtype(slot) for slot in results), key=lambda each: each.itemsize)
+    location = _Location(instruction, 1, size * len(results))
+
+    def run(warp: Warp, mask: int) -> None:
+        data, undefined = location.load(warp, mask)
+        if undefined is not None:
+            undefined = lanes.expand(undefined, mask).reshape(32, -1, size).transpose(1, 0, 2)
+        warp.write_all(results, lanes.expand(data, mask).view(dtype).T.astype(register, "C"), mask, undefined)
+
+    return run
+
+
+@decodes("st")
+def _store(instruction: Instruction) -> Step:
+    sources, kind = _vector(instruction, 1)
+    dtype, size = storage(kind), size_of(kind)
+    location = _Location(instruction, 0, size * len(sources))
+
+    def run(warp: Warp, mask: int) -> None:
+        values, undefined = warp.read_all(sources, size)
+        if undefined is not None:
+            undefined = lanes.active(undefined.transpose(1, 0, 2).reshape(32, -1), mask)
+        location.store(
+            warp, mask, (lanes.active(values.T.astype(dtype, "C").view(np.uint8), mask), undefined)
+        )
+
+    return run
+
+
+_ATOMICS: dict[str, Function] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda old, new: new,
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+}
+
+
+def _atomic_operation(name: str, kind: str) -> Function:
+    if kind not in FORMATS:
+        return signed_if(kind, _ATOMICS[name])
+    number = FORMATS[kind]
+    return lambda old, new: number.encode(_ATOMICS[name](number.decode(old), number.decode(new)))
+
+
+@decodes("atom", "red")
+def _atomic(instruction: Instruction) -> Step:
+    kind, name = instruction.types[0], instruction.require(*_ATOMICS)
+    instruction.take("noftz")
+    returns, dtype = instruction.name == "atom", storage(kind)
+    location, operation = _Location(instruction, returns, dtype.itemsize), _atomic_operation(name, kind)
+    operands = instruction.operands[returns + 1 :][: 2 if name == "cas" else 1]
+    readers = [instruction.defined(operand, kind, "an atomic's operand") for operand in operands]
+    result = instruction.slot(instruction.operands[0] if returns else "_", kind)
+
+    def run(warp: Warp, mask: int) -> None:
+        space, addresses = location.resolve(warp, mask)
+        if space != "global":
+            raise unsupported(f"atomics on {space} memory")
+        memory, sources, previous = (
+            warp.device.memory,
+            [read(warp, mask) for read in readers],
+            np.zeros(32, dtype),
+        )
+        for lane, address in zip(lanes.indices(mask), addresses[:, None], strict=True):
+            old = memory.load(address, dtype.itemsize)[0].view(dtype)[0]
+            new = operation(old, *[source[lane : lane + 1] for source in sources])
+            memory.store(address, new.view(np.uint8)[None], None)
+            previous[lane] = old[0]
+        warp.write(result, previous, mask)
+
+    return run
+
+
+def _matrix_rows(instruction: Instruction, operand: int) -> tuple[Callable[[Warp], Array], bool]:
+    """Reads the row addresses of ldmatrix or stmatrix, and says whether it transposes."""
+    instruction.needs_whole_warp()
+    instruction.require("m8n8")
+    rows = 8 * int(instruction.require("x1", "x2", "x4")[1])
+    window = 0 if instruction.take("shared", "shared::cta") else WINDOWS["shared"] << WINDOW_SHIFT
+    read = instruction.address(instruction.operands[operand])
+    return lambda warp: read(warp, FULL >> 32 - rows)[:rows] - window, bool(instruction.take("trans"))
+
+
+def _arrange(matrices: Array, transposed: bool, *shape: int) -> Array:
+    """Eight rows of eight 16-bit elements are also 32 lanes of two, so this serves in both directions."""
+    elements = matrices.reshape(-1, 8, 8, 2)
+    return np.ascontiguousarray(elements.transpose(0, 2, 1, 3) if transposed else elements).reshape(
+        -1, *shape
+    )
+
+
+@decodes("ldmatrix")
+def _load_matrices(instruction: Instruction) -> Step:
+    results, (rows, transposed) = instruction.slots(instruction.operands[0]), _matrix_rows(instruction, 1)
+
+    def run(warp: Warp, mask: int) -> None:
+        data, undefined = load_shared(warp, rows(warp), 16, instruction.line)
+        undefined = None if undefined is None else _arrange(undefined, transposed, 32, 4)
+        warp.write_all(results, _arrange(data, transposed, 128).view(np.uint32), mask, undefined)
+
+    return run
+
+
+@decodes("stmatrix")
+def _store_matrices(instruction: Instruction) -> Step:
+    sources, (rows, transposed) = instruction.slots(instruction.operands[1]), _matrix_rows(instruction, 0)
+
+    def run(warp: Warp, mask: int) -> None:
+        values, undefined = warp.read_all(sources)
+        undefined = None if undefined is None else _arrange(undefined, transposed, 16)
+        data = _arrange(values.view(np.uint8), transposed, 16)
+        store_shared(warp, rows(warp), (data, undefined), instruction.line)
+
+    return run
+
+
+@decodes("movmatrix")
+def _transpose_matrix(instruction: Instruction) -> Step:
+    instruction.needs_whole_warp()
+    instruction.ignore(("m8n8", "trans"))
+    result, source = (instruction.slots(operand) for operand in instruction.operands)
+
+    def run(warp: Warp, mask: int) -> None:
+        values, undefined = warp.read_all(source)
+        undefined = None if undefined is None else _arrange(undefined, True, 32, 4)
+        warp.write_all(result, _arrange(values.view(np.uint8), True, 128).view(np.uint32), mask, undefined)
+
+    return run
+
+
+@decodes("createpolicy")
+def _create_policy(instruction: Instruction) -> Step:
+    instruction.ignore({"fractional", "range", *CACHE_HINTS})
+    result, policy = instruction.slot(instruction.operands[0]), np.zeros(32, np.uint64)
+    return lambda warp, mask: warp.write(result, policy, mask)
+
+
+@decodes("prefetch", "prefetchu", "nanosleep", "griddepcontrol")
+def _hint(instruction: Instruction) -> Step:
+    instruction.ignore({*SPACES, *CACHE_HINTS, "L1", "L2", "tensormap", "wait", "launch_dependents"})
+    return do_nothing

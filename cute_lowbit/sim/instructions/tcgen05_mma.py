@@ -1,0 +1,231 @@
+"""`tcgen05.mma` and `tcgen05.commit`.
+
+Descriptors are decoded here from the ISA's tables, sharing no code with whatever built them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import lanes
+from ..decoding import Instruction, Step, decodes
+from ..errors import SimulationError, unsupported
+from ..lanes import Array
+from ..machine import Block, Warp
+from ..ordering import TMEM_FENCED, Access, join, stamp
+from ..products import K_BYTES, Matrix, SharedOperand, multiply_add, undefined_outputs
+from ..ptx import Address
+from ..work import Stream
+from .barriers import barrier_address
+from .tcgen05 import ALL_BANDS, cta_group, tmem_access
+
+_OPERAND_TYPES = {"i8": ("u8", "s8"), "f16": ("f16", "bf16")}
+_ACCUMULATOR_CODES = {"i8": 2, "f16": 1}
+_RESERVED_BITS = 1 << 6 | 1 << 23 | 7 << 29
+_UNMODELLED_BITS = 0b111 | 3 << 13  # sparsity and negation
+_SWIZZLES = {0: 16, 6: 32, 4: 64, 2: 128}
+_SHARED_FIELDS = 0x3FFF | 0x3FFF << 16 | 0x3FFF << 32 | 7 << 61
+_SHARED_VERSION = 1 << 46
+_A_COLUMNS = K_BYTES // 4
+
+
+class Shape(NamedTuple):
+    """What an instruction descriptor says."""
+
+    m: int
+    n: int
+    a_type: str
+    b_type: str
+    a_k_major: bool
+    b_k_major: bool
+    saturate: bool
+
+
+def _is_legal(shape: Shape, kind: str, group: int, a_in_tmem: bool) -> bool:
+    n_step = 8 * group
+    if kind == "i8" and not (group == 1 and shape.n in (8, 24) and shape.b_k_major):
+        n_step *= 2
+    if kind == "f16" and (shape.saturate or shape.a_type != shape.b_type):
+        return False
+    if kind == "f16" and a_in_tmem and shape.m == 128:
+        n_step *= 2
+    sizes_fit = shape.m in (64 * group, 128 * group) and 0 < shape.n <= 256 and shape.n % n_step == 0
+    return sizes_fit and (shape.a_k_major or not a_in_tmem)
+
+
+@functools.cache
+def decode_shape(word: int, kind: str, group: int, a_in_tmem: bool) -> Shape:
+    a_code, b_code, accumulator = word >> 7 & 7, word >> 10 & 7, word >> 4 & 3
+    if word & _UNMODELLED_BITS or (kind == "f16" and accumulator == 0):
+        raise unsupported(f"sparse, negated or f16-accumulating MMAs, such as {word:#010x} asks for")
+    if word & _RESERVED_BITS or max(a_code, b_code) > 1 or accumulator != _ACCUMULATOR_CODES[kind]:
+        raise SimulationError("descriptor", f"{word:#010x} is not an instruction descriptor of kind::{kind}")
+    types = _OPERAND_TYPES[kind]
+    m, n = 16 * (word >> 24 & 31), 8 * (word >> 17 & 63)
+    shape = Shape(m, n, types[a_code], types[b_code], not word >> 15 & 1, not word >> 16 & 1, bool(word & 8))
+    if not _is_legal(shape, kind, group, a_in_tmem):
+        raise SimulationError("descriptor", f"{word:#010x} asks kind::{kind} for the illegal {shape}")
+    return shape
+
+
+def _shared_operand(block: Block, descriptor: int, rows: int, kind: str, k_major: bool) -> SharedOperand:
+    if descriptor & ~_SHARED_FIELDS != _SHARED_VERSION or descriptor >> 61 not in _SWIZZLES:
+        raise SimulationError(
+            "descriptor",
+            f"{descriptor:#018x} has a wrong version, reserved bits, a base offset or a bad swizzle",
+        )
+    return SharedOperand(block.shared, descriptor, _SWIZZLES[descriptor >> 61], rows, kind, k_major)
+
+
+def half_height_lanes(first: int) -> Array:
+    """The lanes of a matrix of 64 rows: 16 in each warp's quarter."""
+    row = np.arange(64)
+    return first + row // 16 * 32 + row % 16
+
+
+def a_bytes(cells: Array) -> Array:
+    """K runs through the bytes of a cell, lowest first, and then across the columns."""
+    return np.ascontiguousarray(cells).view(np.uint8)
+
+
+class _Tile:
+    """A matrix in one block's tensor memory. If `folded`, the right half of it lies below the left."""
+
+    def __init__(self, block: Block, address: int, rows: int, columns: int, folded: bool = False) -> None:
+        lane, column = divmod(address, 1 << 16)
+        full_height, columns = rows == 128 or folded, columns // 2 if folded else columns
+        if lane not in ((0,) if full_height else (0, 16)):
+            raise SimulationError("tmem-lanes", f"a matrix of {rows} rows cannot start at lane {lane}")
+        self.memory, self._folded = block.tensor_memory, folded
+        self.region = self.memory.region(ALL_BANDS if full_height else range(lane, 128, 32), column, columns)
+        self._place = slice(None) if full_height else half_height_lanes(lane), slice(column, column + columns)
+
+    def get(self) -> tuple[Array, Array | None]:
+        cells, undefined = self.memory.cells[self._place], self.memory.undefined[self._place]
+        if self._folded:
+            cells, undefined = (np.hstack(np.vsplit(each, 2)) for each in (cells, undefined))
+        return cells, undefined != 0 if np.count_nonzero(undefined) else None
+
+    def put(self, cells: Array, undefined: Array | None) -> None:
+        def fold(matrix: Array) -> Array:
+            return np.vstack(np.hsplit(matrix, 2)) if self._folded else matrix
+
+        self.memory.cells[self._place] = fold(cells)
+        self.memory.undefined[self._place] = 0 if undefined is None else fold(undefined) * 0x01010101
+
+    def matrix(self, kind: str) -> Matrix:
+        cells, undefined = self.get()
+        return Matrix(a_bytes(cells), kind, None if undefined is None else undefined.any(axis=1))
+
+
+def _stack(parts: list[Matrix]) -> Matrix:
+    if len(parts) == 1:
+        return parts[0]
+    undefined = [
+        np.zeros(len(part.data), bool) if part.undefined is None else part.undefined for part in parts
+    ]
+    return Matrix(np.vstack([part.data for part in parts]), parts[0].kind, np.concatenate(undefined))
+
+
+def _stream(warp: Warp, mask: int) -> Stream:
+    """A commit covers the MMAs of its own thread only, so each issuing thread has a stream."""
+    if mask.bit_count() > 1:
+        raise SimulationError("single-issuer", f"lanes {mask:#010x} all issue this; one thread should")
+    return warp.stream(f"tcgen05.mma from lane {lanes.first(mask)}")
+
+
+def _pipelined(access: Access, stream: Stream) -> Access:
+    """One thread's MMAs on an accumulator run in order without any wait."""
+    ordered, seen = access.ordered.copy(), access.seen.copy()
+    ordered[stream.agent] = seen[stream.agent] = stamp(stream.agent, stream.issued)
+    return Access(access.stamp, ordered, seen, access.rule)
+
+
+def _pair(warp: Warp, group: int) -> list[Block]:
+    if warp.block.rank % group:
+        raise SimulationError("single-issuer", "only the even block of a pair may issue its MMAs")
+    return [warp.peer(warp.block.rank + n) for n in range(group)]
+
+
+def _a_reader(
+    warp: Warp, block: Block, a: int, shape: Shape, rows: int, in_tmem: bool, at: int
+) -> Callable[[], Matrix]:
+    if not in_tmem:
+        operand = _shared_operand(block, a, rows, shape.a_type, shape.a_k_major)
+        operand.announce(warp, at)
+        return operand.read
+    tile = _Tile(block, a, rows, _A_COLUMNS)
+    tile.memory.history.read(tile.region, tmem_access(warp, at))
+    return lambda: tile.matrix(shape.a_type)
+
+
+def _multiply(a: Matrix, b: Matrix, accumulator: _Tile, adds: bool, saturate: bool) -> None:
+    c, undefined = accumulator.get() if adds else (np.zeros((len(a.data), len(b.data)), np.uint32), None)
+    accumulator.put(multiply_add(a, b, c, None, saturate), undefined_outputs(a, b, undefined))
+
+
+@decodes("tcgen05.mma")
+def _mma(instruction: Instruction) -> Step:
+    group, kind = cta_group(instruction), instruction.require("kind::i8", "kind::f16").removeprefix("kind::")
+    instruction.take("collector::a::discard")
+    d, a, b, word, *disabled, adds = instruction.operands
+    a_in_tmem = isinstance(a, Address)
+    if disabled and not isinstance(disabled[0], list):
+        raise instruction.unknown()
+    typed = zip((d, a, b, word, adds), ("b32", "b64", "b64", "b32", "pred"), strict=True)
+    readers = [instruction.uniform(operand, width, "an MMA operand") for operand, width in typed]
+    masks = [instruction.uniform(each, "b32", "a lane mask") for words in disabled for each in words]
+
+    def run(warp: Warp, mask: int) -> None:
+        stream, blocks = _stream(warp, mask), _pair(warp, group)
+        d, a, b, word, adds = (read(warp, mask) for read in readers)
+        shape = decode_shape(word, kind, group, a_in_tmem)
+        rows = shape.m // group
+        folded = group == 2 and rows == 64
+        if any(read(warp, mask) for read in masks) or (folded and a_in_tmem):
+            raise unsupported("disabled output lanes, or a pair's 128 rows of A in tensor memory")
+        stream.issued += 1
+        at = stamp(stream.agent, stream.issued, instruction.line)
+        a_parts = [_a_reader(warp, block, a, shape, rows, a_in_tmem, at) for block in blocks]
+        b_parts = [
+            _shared_operand(block, b, shape.n // group, shape.b_type, shape.b_k_major) for block in blocks
+        ]
+        accumulators = [_Tile(block, d, rows, shape.n, folded) for block in blocks]
+        for b_part, accumulator in zip(b_parts, accumulators, strict=True):
+            b_part.announce(warp, at)
+            accumulator.memory.history.write(accumulator.region, _pipelined(tmem_access(warp, at), stream))
+
+        def execute() -> None:
+            b_matrix = _stack([part.read() for part in b_parts])
+            for read_a, accumulator in zip(a_parts, accumulators, strict=True):
+                _multiply(read_a(), b_matrix, accumulator, bool(adds), shape.saturate)
+
+        warp.cluster.submit(stream, execute)
+
+    return run
+
+
+@decodes("tcgen05.commit")
+def _commit(instruction: Instruction) -> Step:
+    cta_group(instruction)
+    instruction.require("mbarrier::arrive::one")
+    address, _ = barrier_address(instruction, instruction.operands[0])
+    multicast = instruction.take("multicast::cluster")
+    read_ranks = instruction.uniform(instruction.operands[1] if multicast else "0", "b16", "the block mask")
+
+    def run(warp: Warp, mask: int) -> None:
+        stream = _stream(warp, mask)
+        block, offset = warp.locate(address(warp, mask).item(lanes.first(mask)), remote=True)
+        ranks = lanes.indices(read_ranks(warp, mask)).tolist() if multicast else [block.rank]
+        barriers = [warp.mbarrier(warp.peer(rank), offset, asynchronous=True) for rank in ranks]
+        clock = warp.release()
+        join(clock[TMEM_FENCED], warp.tmem_seen)  # A commit includes fence::before_thread_sync.
+        clock[:, stream.agent] = stamp(stream.agent, stream.issued)
+        for barrier in barriers:
+            warp.cluster.submit(stream, functools.partial(barrier.arrive, 1, clock))
+
+    return run

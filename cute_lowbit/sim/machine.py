@@ -1,0 +1,242 @@
+"""The state of a running cluster, its blocks and their warps."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import lanes, poison
+from .errors import SimulationError
+from .lanes import FULL, Array
+from .launch import Dim3, Launch
+from .mbarrier import MBarrier
+from .memory import RANK_SHIFT, GlobalMemory, Memory, SharedMemory
+from .ordering import INIT_FENCED, ORDERED, PROXY_FENCED, VISIBLE, Access, Agents, agent_of, join, stamp
+from .rendezvous import Rendezvous, Round
+from .targets import Target
+from .tensor_memory import TensorMemory
+from .work import Stream, Wait
+
+_AGENTS_PER_WARP, _MBARRIERS_PER_BLOCK = 6, 128
+
+
+@dataclass
+class Device:
+    """What all the clusters of a launch have in common."""
+
+    launch: Launch
+    target: Target
+    waived: frozenset[str]
+    eager: bool
+    memory: GlobalMemory
+    parameters: Memory
+    symbols: dict[str, tuple[str, int]]  # a variable's space and address
+    shared_bytes: int
+    local_bytes: int
+    source: dict[int, str]
+    skipped: Counter[str]  # opcodes whose guard was false in every lane
+
+
+class Cluster:
+    def __init__(self, device: Device, index: Dim3) -> None:
+        self.device = device
+        self.index = index
+        size, threads = math.prod(device.launch.cluster), math.prod(device.launch.block)
+        capacity = size * (_AGENTS_PER_WARP * math.ceil(threads / 32) + _MBARRIERS_PER_BLOCK)
+        self.agents = Agents(capacity, device.source)
+        self.running: set[int] = set()
+        self.barrier = Rendezvous("the cluster barrier", self.agents, self.running)
+        self.busy: list[Stream] = []
+        self.blocks = [Block(self, rank, threads) for rank in range(size)]
+
+    def submit(self, stream: Stream, operation: Callable[[], None]) -> None:
+        """Queues `operation` behind the stream's others. The schedule decides when it runs."""
+        if self.device.eager:
+            operation()
+            return
+        stream.queue.append((stream.issued, operation))
+        if stream not in self.busy:
+            self.busy.append(stream)
+
+
+class Block:
+    def __init__(self, cluster: Cluster, rank: int, threads: int) -> None:
+        self.cluster = cluster
+        self.rank = rank
+        shape = cluster.device.launch.cluster
+        self.place = (rank % shape[0], rank // shape[0] % shape[1], rank // (shape[0] * shape[1]))
+        self.index = tuple(c * n + p for c, n, p in zip(cluster.index, shape, self.place, strict=True))
+        self.name = f"block {self.index}"
+        self.shared = SharedMemory(cluster.device.shared_bytes, cluster.agents)
+        self.mbarriers: dict[int, MBarrier] = {}
+        self.barriers: dict[int, Rendezvous] = {}
+        self.running: set[int] = set()
+        self.departed = cluster.agents.new_clock()  # all that its exited warps knew
+        self.warps = [Warp(self, n, min(32, threads - 32 * n)) for n in range(math.ceil(threads / 32))]
+
+    @functools.cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory(self.cluster.agents)
+
+    def check_exit(self) -> None:
+        """The block's memories now pass to another, so nothing may still be using them."""
+        if "tensor_memory" in vars(self) and self.tensor_memory.allocations:
+            raise SimulationError("tmem-leak", f"{self.name} exits without freeing its tensor memory")
+        known = self.departed[ORDERED]
+        # The hardware itself holds a warp until its cp.async copies have landed.
+        harmless = {warp.streams["cp.async"].agent for warp in self.warps if "cp.async" in warp.streams}
+        for agent, last in self.shared.history.latest.items():
+            if last > known[agent] and agent not in harmless:
+                what = f"{self.name} exits while its shared memory may be in use"
+                raise self.cluster.agents.conflict(what, last, Access(0, known, known, "exit"))
+
+
+class Warp:
+    """A register holds an array of 32 unsigned integers or booleans, which is replaced but never changed."""
+
+    def __init__(self, block: Block, index: int, threads: int) -> None:
+        self.block = block
+        self.cluster = block.cluster
+        self.device = block.cluster.device
+        self.index = index
+        self.name = f"warp {index} of {block.name}"
+        self.values: list[Array] = []
+        self.poison: list[int] = []
+
+        self.alive = (1 << threads) - 1
+        self.paths = {0: self.alive}  # the lanes that are ready to run each basic block
+        self.joins: dict[int, int] = {}  # the lanes that will meet again at a basic block
+        self.waits: list[tuple[Wait, int, int]] = []  # with the basic block that blocked, and its lanes
+        self.failed_polls: set[tuple[int, int, int]] = set()
+        self.cluster_round: Round | None = None
+
+        self.agent = self.cluster.agents.add(self.name)
+        self.time = 0
+        self.clock = self.cluster.agents.new_clock()
+        self.released = self.clock[VISIBLE].copy()  # as of the last memory fence
+        self.tmem_seen = self.clock[ORDERED].copy()  # what its own tcgen05 instructions come after
+        self.streams: dict[str, Stream] = {}
+        self.wgmma_fenced = False
+        self.tick()
+        block.running.add(self.agent)
+        self.cluster.running.add(self.agent)
+
+    @functools.cached_property
+    def local(self) -> Memory:
+        return Memory("local", 0, 32 * self.device.local_bytes)
+
+    def write(self, slot: int, value: Array, mask: int, undefined: int = 0) -> None:
+        if mask == FULL:
+            self.values[slot], self.poison[slot] = value, undefined
+        else:
+            kept = poison.whole(FULL ^ mask, 8)
+            self.values[slot] = np.where(lanes.flags(mask), value, self.values[slot])
+            self.poison[slot] = self.poison[slot] & kept | undefined & ~kept
+
+    def write_all(self, slots: Sequence[int], rows: Array, mask: int, undefined: Array | None) -> None:
+        """`rows` is indexed by register and lane, and `undefined` by register, lane and byte."""
+        poisons = [0] * len(slots) if undefined is None else poison.from_flags(undefined)
+        for slot, row, bad in zip(slots, np.ascontiguousarray(rows), poisons, strict=True):
+            self.write(slot, row, mask, bad)
+
+    def read_all(self, slots: Sequence[int], size: int = 4) -> tuple[Array, Array | None]:
+        """The inverse of `write_all`."""
+        values, poisons = self.values, [self.poison[slot] for slot in slots]
+        undefined = poison.to_flags(poisons, size) if any(poisons) else None
+        return np.array([values[slot] for slot in slots]), undefined
+
+    def tick(self) -> None:
+        """Called after its clock has been shared, so that later accesses are not taken for earlier ones."""
+        self.time += 1
+        self.clock[:PROXY_FENCED, self.agent] = stamp(self.agent, self.time)
+
+    def release(self, relaxed: bool = False) -> Array:
+        """The clock to hand to whoever synchronises with this warp."""
+        clock = self.clock.copy()
+        if relaxed:
+            clock[VISIBLE] = self.released
+        self.tick()
+        return clock
+
+    def acquire(self, clock: Array) -> None:
+        join(self.clock, clock)
+
+    def stream(self, kind: str) -> Stream:
+        if kind not in self.streams:
+            self.streams[kind] = Stream(self.cluster.agents.add(f"the {kind} of {self.name}"))
+        return self.streams[kind]
+
+    def await_stream(self, stream: Stream, time: int) -> None:
+        stream.finish_through(time)
+        known = self.clock[:PROXY_FENCED, stream.agent]
+        np.maximum(known, stamp(stream.agent, time), out=known)
+
+    def stamp(self, line: int) -> int:
+        return stamp(self.agent, self.time, line)
+
+    def reading(self, at: int) -> Access:
+        return Access(at, self.clock[ORDERED], self.clock[VISIBLE], "release")
+
+    def writing(self, at: int) -> Access:
+        return Access(at, self.clock[ORDERED], self.clock[ORDERED], "race")
+
+    def reading_by_proxy(self, at: int) -> Access:
+        """A read of shared memory by TMA or a tensor core."""
+        row = VISIBLE if "proxy-fence" in self.device.waived else PROXY_FENCED
+        return Access(at, self.clock[ORDERED], self.clock[row], "proxy-fence")
+
+    def peer(self, rank: int, remote: bool = True) -> Block:
+        """The block with this rank, which must be the warp's own unless `remote`."""
+        if rank == self.block.rank:
+            return self.block
+        if not remote or not 0 <= rank < len(self.cluster.blocks):
+            scope = "cluster" if remote else "block"
+            raise SimulationError("bounds", f"a shared address with rank {rank} is outside this {scope}")
+        block = self.cluster.blocks[rank]
+        if not block.running:
+            raise SimulationError("exit", f"this reaches into {block.name}, which has exited")
+        if all(self.clock[ORDERED, warp.agent] < stamp(warp.agent, 1) for warp in block.warps):
+            raise SimulationError("race", f"this reaches into {block.name}, which may not have started")
+        return block
+
+    def locate(self, address: int, remote: bool = False) -> tuple[Block, int]:
+        """The block that a shared address belongs to, and the offset there."""
+        return self.peer(address >> RANK_SHIFT, remote), address & (1 << RANK_SHIFT) - 1
+
+    def locate_all(self, addresses: Array, remote: bool) -> Iterator[tuple[Block, Array | slice, Array]]:
+        """For each block that is addressed: the block, which of the addresses, and their offsets."""
+        ranks = addresses >> RANK_SHIFT
+        distinct = set(ranks.tolist())
+        for rank in distinct:
+            chosen = slice(None) if len(distinct) == 1 else ranks == rank
+            yield self.peer(rank, remote), chosen, addresses[chosen] - (rank << RANK_SHIFT)
+
+    def mbarrier(self, block: Block, offset: int, asynchronous: bool = False) -> MBarrier:
+        """The barrier at `offset`, whose initialisation this warp must have seen."""
+        barrier = block.mbarriers.get(offset)
+        if barrier is None or not barrier.live:
+            raise SimulationError("mbarrier", f"no mbarrier is initialised at {offset:#x} of {block.name}")
+        fenced = (asynchronous or block is not self.block) and "mbarrier-init-fence" not in self.device.waived
+        seen = self.clock[INIT_FENCED if fenced else ORDERED]
+        if barrier.initialised_at > seen[agent_of(barrier.initialised_at)]:
+            access = Access(0, self.clock[ORDERED], seen, "mbarrier-init-fence")
+            what = f"this uses {barrier.name}, initialised"
+            raise self.cluster.agents.conflict(what, barrier.initialised_at, access)
+        return barrier
+
+    def exit(self, mask: int) -> None:
+        self.alive &= ~mask
+        if self.alive:
+            return
+        self.block.running.remove(self.agent)
+        self.cluster.running.remove(self.agent)
+        join(self.block.departed, self.clock)
+        for barrier in (self.cluster.barrier, *self.block.barriers.values()):
+            barrier.leave(self.clock)
+        if not self.block.running:
+            self.block.check_exit()

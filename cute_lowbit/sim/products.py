@@ -1,0 +1,114 @@
+"""The arithmetic of tensor cores, and how they find a matrix in shared memory."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from .floats import F32, FORMATS, Format
+from .lanes import Array
+from .machine import Warp
+from .memory import SharedMemory, swizzle
+
+K_BYTES = 32  # What one instruction takes from each row of A and B.
+INTEGER_TYPES = {"s8": np.int8, "u8": np.uint8}
+
+
+class Matrix(NamedTuple):
+    """An operand: the bytes of each row along K, their type, and which rows hold anything undefined."""
+
+    data: Array
+    kind: str
+    undefined: Array | None
+
+
+def _aligned_sum(a: Array, b: Array, c: Array, source: Format, kept_bits: int) -> Array:
+    """Lines the products and `c` up with the largest exponent, drops the bits beyond, and adds."""
+
+    def exponent(values: Array, smallest: int) -> Array:
+        return np.where(values == 0, -1000, np.maximum(np.frexp(values)[1] - 1, smallest)).astype(np.int16)
+
+    a, b = a.T[:, :, None], b.T[:, None, :]
+    top = (exponent(a, source.min_exponent) + exponent(b, source.min_exponent)).max(axis=0)
+    scale = np.ldexp(1.0, kept_bits - np.maximum(top, exponent(c, F32.min_exponent)).clip(-300))
+    terms = a * b
+    terms *= scale
+    total = (np.trunc(terms, out=terms).sum(axis=0) + np.trunc(c * scale)) / scale
+    return np.where(np.abs(total) < 2.0**128, total + 0.0, total * np.inf)
+
+
+def multiply_add(a: Matrix, b: Matrix, c: Array, capability: int | None, saturate: bool = False) -> Array:
+    """The bits of `a @ b.T + c`, with an s32 or f32 `c`.
+
+    Floats are summed as the tensor cores of that compute `capability` do, or exactly if it is None.
+    """
+    if a.kind in INTEGER_TYPES:
+        # 32 products of bytes stay below 2^24, so float32 is exact, and has the fast matmul.
+        left, right = (m.data.view(INTEGER_TYPES[m.kind]).astype(np.float32) for m in (a, b))
+        product = (left @ right.T).astype(np.int32)
+        if saturate:
+            return (product.astype(np.int64) + c.view(np.int32)).clip(-(2**31), 2**31 - 1).astype(np.uint32)
+        return product.view(np.uint32) + c
+    left, right = (FORMATS[m.kind].decode(m.data) for m in (a, b))
+    if capability is None:
+        return F32.encode(left @ right.T + F32.decode(c))
+    step, kept_bits = (16, 25) if capability >= 90 else (8, 24)
+    for k in range(0, left.shape[1], step):
+        part = slice(k, k + step)
+        c = F32.encode(
+            _aligned_sum(left[:, part], right[:, part], F32.decode(c), FORMATS[a.kind], kept_bits), "rz"
+        )
+    return c
+
+
+def undefined_outputs(a: Matrix, b: Matrix, c: Array | None) -> Array | None:
+    """An undefined input spoils only its own row or column of the result."""
+    if a.undefined is None and b.undefined is None:
+        return c
+    result = np.zeros((len(a.data), len(b.data)), bool) if c is None else c.copy()
+    if a.undefined is not None:
+        result |= a.undefined[:, None]
+    if b.undefined is not None:
+        result |= b.undefined
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _unit_addresses(start: int, leading: int, stride: int, width: int, rows: int, item: int) -> Array:
+    """The 16-byte units of an operand: by row and then K, or if `item` is not 0, by K and then row."""
+    if not item:
+        row, x = np.arange(rows)[:, None], np.arange(0, K_BYTES, 16)
+        along_k = x // 16 * leading if width == 16 else x
+        linear = row // 8 * stride + row % 8 * width + along_k
+    else:
+        k, x = np.arange(K_BYTES // item)[:, None], np.arange(0, rows * item, 16)
+        next_k, next_rows = (leading, stride) if width == 16 else (stride, leading)
+        linear = x // width * next_rows + x % width + k // 8 * next_k + k % 8 * width
+    return swizzle(start + linear, width).ravel()
+
+
+class SharedOperand:
+    """The matrix that a shared-memory descriptor names. `width` is its swizzle in bytes, 16 for none."""
+
+    def __init__(
+        self, memory: SharedMemory, descriptor: int, width: int, rows: int, kind: str, k_major: bool
+    ) -> None:
+        self._memory, self._rows, self._kind = memory, rows, kind
+        self._item = 0 if k_major else 1 if kind in INTEGER_TYPES else 2
+        start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
+        self._units = _unit_addresses(start, leading, stride, width, rows, self._item)
+
+    def announce(self, warp: Warp, at: int) -> None:
+        self._memory.announce_read(self._units, 16, warp.reading_by_proxy(at))
+
+    def _by_row(self, units: Array) -> Array:
+        if self._item:
+            units = units.reshape(K_BYTES // self._item, self._rows, self._item).transpose(1, 0, 2)
+        return np.ascontiguousarray(units).reshape(self._rows, K_BYTES)
+
+    def read(self) -> Matrix:
+        data, undefined = self._memory.get(self._units, 16)
+        bad_rows = None if undefined is None else self._by_row(undefined).any(axis=1)
+        return Matrix(self._by_row(data), self._kind, bad_rows)
