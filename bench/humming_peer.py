@@ -14,8 +14,9 @@ import torch
 
 from bench.torch_peers import BF16_TOLERANCE, REQUANTISED_TOLERANCE
 from cute_lowbit.measure import catalogue, w2a8, w4a16
-from cute_lowbit.measure.cases import Cell, Contender, UnavailableError, cold_copies, pack_fields
+from cute_lowbit.measure.cases import Cell, Contender, pack_fields
 from cute_lowbit.measure.timing import Call
+from cute_lowbit.runtime.devices import Unavailable
 
 USES_PDL = {"humming": False, "humming_pdl": True}
 # It has no act-order.
@@ -29,7 +30,7 @@ PROBLEMS = {
 
 def contender(problem: Any, pdl: bool) -> Contender:
     if not _installed():
-        raise UnavailableError("absent: pip install humming-kernels")
+        raise Unavailable("absent: pip install humming-kernels")
     from humming.forward import humming_forward
 
     layer = _layer(problem)
@@ -38,7 +39,7 @@ def contender(problem: Any, pdl: bool) -> Contender:
         for name in ("weight", "weight_scale", "zero_point")
         if hasattr(layer, name)
     }
-    copies = cold_copies(tensors, problem.read_bytes)
+    copies = problem.cold_copies(tensors)
 
     def calls(inputs: Any) -> list[Call]:
         if type(problem) is w2a8.Ternary:

@@ -1,6 +1,7 @@
 """Regenerates the tables and plots in the docs from the records."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from cute_lowbit.measure import tables
@@ -27,7 +28,20 @@ def ratios(record: Record) -> str:
         ),
         "Our time over our own for the plain product.": tables.overheads(record, OPS.values()),
     }
-    return "\n\n".join(f"{caption}\n\n{table}" for caption, table in sections.items() if table)
+    parts = [f"{caption}\n\n{table}" for caption, table in sections.items() if table]
+    return "\n\n".join([*parts, *_missing_peers(record)])
+
+
+def _missing_peers(record: Record) -> list[str]:
+    """A ratio flatters us where a peer gave no time, so say which did not."""
+    missing = Counter(
+        impl
+        for results in record.cells.values()
+        for impl, result in results.items()
+        if result.us is None and tables.is_peer(impl)
+    )
+    counts = ", ".join(f"`{impl}` in {count}" for impl, count in missing.items())
+    return [f"In some cells a peer gave no time, and the ratios leave it out: {counts}."] if missing else []
 
 
 def update_docs(results: Path, root: Path = ROOT) -> list[Path]:

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import linear, pad
 
 from cute_lowbit.measure import w2a8, w4a16
-from cute_lowbit.measure.cases import Contender, HalfProduct, cold_copies
+from cute_lowbit.measure.cases import Contender, HalfProduct, Problem
 from cute_lowbit.measure.timing import Call
 
 BF16_TOLERANCE = 1e-2
@@ -17,19 +17,21 @@ REQUANTISED_TOLERANCE = 3e-2
 
 
 def fp16_matmul(problem: HalfProduct) -> Contender:
-    return _cublas(problem.dense.half(), lambda x: x, problem.tolerance)
+    return _cublas(problem, problem.dense.half(), lambda x: x, problem.tolerance)
 
 
 def bf16_matmul(problem: w2a8.Ternary) -> Contender:
-    return _cublas(problem.w * problem.ws, lambda tokens: tokens.a / tokens.s, BF16_TOLERANCE)
+    return _cublas(problem, problem.w * problem.ws, lambda tokens: tokens.a / tokens.s, BF16_TOLERANCE)
 
 
 def bf16_forward(problem: w2a8.Ternary) -> Contender:
-    return _cublas(problem.w * problem.ws, lambda tokens: tokens.x, REQUANTISED_TOLERANCE)
+    return _cublas(problem, problem.w * problem.ws, lambda tokens: tokens.x, REQUANTISED_TOLERANCE)
 
 
-def _cublas(dense: torch.Tensor, activations: Callable[[Any], torch.Tensor], tolerance: float) -> Contender:
-    copies = cold_copies(dense.contiguous(), dense.nbytes)
+def _cublas(
+    problem: Problem, dense: torch.Tensor, activations: Callable[[Any], torch.Tensor], tolerance: float
+) -> Contender:
+    copies = problem.cold_copies(dense.contiguous(), dense.nbytes)
 
     def calls(inputs: Any) -> list[Call]:
         x = activations(inputs)
@@ -40,7 +42,7 @@ def _cublas(dense: torch.Tensor, activations: Callable[[Any], torch.Tensor], tol
 
 def int_mm(problem: w2a8.Ternary) -> Contender:
     """It reads unpacked weights and writes unscaled sums; its scaling is not timed."""
-    copies = cold_copies(problem.w, problem.w.nbytes)
+    copies = problem.cold_copies(problem.w, problem.w.nbytes)
 
     def calls(tokens: w2a8.Tokens) -> list[Call]:
         m = len(tokens.a)
@@ -56,7 +58,7 @@ def int4pack(problem: w4a16.Int4) -> Contender:
     packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
     offsets = (8 - problem.zeros.float()) * scales
     scales_and_offsets = torch.stack([scales.T, offsets.T], dim=2).bfloat16().contiguous()
-    copies = cold_copies((packed, scales_and_offsets), packed.nbytes + scales_and_offsets.nbytes)
+    copies = problem.cold_copies((packed, scales_and_offsets), packed.nbytes + scales_and_offsets.nbytes)
 
     def calls(x: torch.Tensor) -> list[Call]:
         x = x.bfloat16()

@@ -15,9 +15,12 @@ import torch
 
 from bench import report
 from bench.peers import Peers
-from cute_lowbit.measure import bits, cases, catalogue, command, supervisor, tables, timing, w2a8, worker
+from cute_lowbit.measure import bits, cases, catalogue, command, supervisor, tables, timing, worker
 from cute_lowbit.measure.cases import OURS, Cell, Contender, Op
 from cute_lowbit.measure.records import Record, Result
+from cute_lowbit.runtime import build
+from cute_lowbit.runtime.devices import Unavailable, fall_back
+from tests.support.machines import gpu_only
 
 
 class FakeDevice:
@@ -84,7 +87,7 @@ def test_an_output_that_no_replay_writes_is_poisoned(device):
     assert timing.Graph([writes_only_eagerly]).result.isnan().all()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@gpu_only
 def test_more_bytes_take_longer_on_a_gpu():
     small, large = (torch.ones(size, device="cuda") for size in (2**10, 2**26))
     assert 0.3 < timing.time_calls([small.neg]) < timing.time_calls([large.neg]) / 10
@@ -93,11 +96,9 @@ def test_more_bytes_take_longer_on_a_gpu():
 @pytest.fixture
 def on_cpu(monkeypatch):
     """Calls run eagerly and take 5 us; workers are forked, so that they inherit the stand-ins."""
-    monkeypatch.setattr(timing, "COLD_BYTES", 1)
     monkeypatch.setattr(timing, "Graph", lambda calls: types.SimpleNamespace(result=calls[-1]()))
     monkeypatch.setattr(timing, "time_graphs", lambda graphs, _: [5.0] * len(graphs))
     monkeypatch.setattr(timing, "time_host", lambda _: 5.0)
-    monkeypatch.setattr(w2a8, "CHAIN_LENGTH", 3)
     monkeypatch.setattr(worker, "describe", lambda _: Record("Test GPU", {"torch": "1"}))
     monkeypatch.setattr(supervisor, "_context", lambda: multiprocessing.get_context("fork"))
     threads = torch.get_num_threads()
@@ -123,6 +124,12 @@ def test_every_case_and_torch_peer_agrees_with_its_reference(on_cpu, op):
     assert results[OURS].us == 5.0 / op.steps
 
 
+def test_a_rehearsal_collects_the_kernels_of_every_backend():
+    cells = [Cell(op, 256, 256, 1) for op in ("w2a8", "w2a8_forward")]
+    recipes = build.recipes_of(lambda: catalogue.rehearse(cells), "sm_90a", 132)
+    assert {recipe.kernel.partition(".")[0] for recipe in recipes} >= {"mma", "wgmma", "quantize"}
+
+
 def test_the_segment_reference_is_numpys():
     problem = bits.Segments(40_000, 0, "cpu")
     segments = np.split(problem.bits.numpy(), problem.indptr[1:-1].numpy())
@@ -146,8 +153,8 @@ class Troubled(cases.Problem):
 
         return {
             OURS: contender(lambda m: torch.ones(4)),
-            f"{OURS}:tcgen05": lambda: fail_with(RuntimeError("it needs sm_100")),
-            "absent": lambda: fail_with(cases.UnavailableError("absent")),
+            f"{OURS}:tcgen05": lambda: fail_with(Unavailable("it needs sm_100")),
+            "falls_back": contender(lambda m: fall_back(Unavailable("no kernel"), "auto") or torch.ones(4)),
             "raises": lambda: fail_with(RuntimeError("no good")),
             "inexact": contender(lambda m: torch.ones(4) + 1e-6),
             "nan": contender(lambda m: torch.full((4,), torch.nan), 0.1),
@@ -177,6 +184,7 @@ def test_no_failure_loses_another_result(on_cpu, monkeypatch, tmp_path, capsys):
     assert timed == {1: {OURS, "hangs"}, 2: {OURS, "crashes"}, 3: set(), 4: {OURS, "crashes", "hangs"}}
     first, second = (cells[Cell("trouble", 8, 8, m)] for m in (1, 2))
     assert {impl for impl in first if first[impl].failed} == {
+        "falls_back",
         "raises",
         "inexact",
         "nan",
@@ -249,6 +257,7 @@ def test_speedups_are_against_the_best_peer_over_every_shape():
     table = tables.speedups(record, {"W2A8": cells})
     assert table.count("2.83x (1.00)") == 5
     assert "M=16" not in table
+    assert "`gone` in 24" in report.ratios(record)
 
 
 def test_compare_shows_gpus_side_by_side(tmp_path, capsys):

@@ -11,9 +11,9 @@ import torch
 
 from cute_lowbit.formats import bitnet
 from cute_lowbit.runtime import original, wmma
+from tests.support.machines import gpu_only
 
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def bf16(*values):
@@ -144,24 +144,25 @@ def problem(m, n, k):
     return a, bitnet.pack(w), (a.double() @ w.double().T).float()
 
 
-@needs_gpu
+@gpu_only
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(1, 16, 32), (65, 80, 160), (130, 144, 416), (65536 * 64 + 1, 16, 32)]
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_gemm_is_exact_from_a_new_thread(m, n, k, dtype):
     a, packed, sums = problem(m, n, k)
-    s = (torch.rand(m, device="cuda") + 20).to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
-    ws, bias = torch.randn(2, n, device="cuda")
-    scaled = sums / s.float()[:, None] * ws
+    s = (torch.rand(m, device="cuda") + 20).to(dtype)
+    width = 1 if dtype == torch.float32 else 8
+    ws, bias = torch.randn(n // width, device="cuda").to(dtype), torch.randn(n, device="cuda")
+    scaled = sums / s.float()[:, None] * ws.float().repeat_interleave(width)
     for maybe_bias, wanted in ((None, scaled), (bias, scaled + bias)):
         out = torch.full((m, n), torch.nan, dtype=dtype, device="cuda")
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(wmma.gemm, a, packed, s, ws, maybe_bias, out).result()
+            thread.submit(wmma.gemm, a, packed, s, ws, maybe_bias, out, width).result()
         assert torch.equal(out, wanted.to(dtype))
 
 
-@needs_gpu
+@gpu_only
 @needs_nvcc
 def test_c_entry_point_is_exact_in_a_graph(cache):
     a, packed, sums = problem(77, 3840, 2560)

@@ -75,11 +75,18 @@ __device__ u32 round_pair(float low, float high, FloatType type) {
   return pair;
 }
 
+__device__ float widen_fp16(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 // ---- Steps
 
 __device__ float load_scale(const void* scales, i64 index, FloatType type) {
   if (type == FP32) return static_cast<const float*>(scales)[index];
-  return __uint_as_float(static_cast<u32>(static_cast<const unsigned short*>(scales)[index]) << 16);
+  const unsigned short bits = static_cast<const unsigned short*>(scales)[index];
+  return type == FP16 ? widen_fp16(bits) : __uint_as_float(static_cast<u32>(bits) << 16);
 }
 
 // `a` points at the tile's corner. Whatever lies past `rows` or `depth` becomes zero, which also cancels the

@@ -28,7 +28,7 @@ class Pack(cases.Problem):
         return {OURS: self.ours}
 
     def ours(self) -> Contender:
-        copies = cases.cold_copies(self.bits, self.n)
+        copies = self.cold_copies(self.bits)
         return Contender(
             lambda _: [cases.keeping_output(functools.partial(self.run, each)) for each in copies]
         )
@@ -71,7 +71,7 @@ class Unpack(Pack):
 
     def ours(self) -> Contender:
         unpack = cases.library().unpackbits
-        copies = cases.cold_copies(_big_endian_bytes(self.bits), self.read_bytes)
+        copies = self.cold_copies(_big_endian_bytes(self.bits))
         return Contender(lambda _: [cases.keeping_output(functools.partial(unpack, each)) for each in copies])
 
 

@@ -37,10 +37,6 @@ class Cell(NamedTuple):
     m: int
 
 
-class UnavailableError(Exception):
-    """A contender cannot run here, for a reason that is no fault."""
-
-
 @dataclass(frozen=True)
 class Contender:
     """One implementation, holding its copies of the weights.
@@ -67,6 +63,7 @@ class Problem(ABC):
 
     def __init__(self, n: int, k: int, device: str) -> None:
         self.n, self.k, self.device = n, k, device
+        self.is_timed = device != "cpu"  # There it is only rehearsed or tested.
 
     def inputs(self, m: int) -> Any:
         """Random inputs for `m` tokens."""
@@ -79,6 +76,11 @@ class Problem(ABC):
     @abstractmethod
     def builders(self) -> dict[str, Builder]:
         """Our contenders, by name."""
+
+    def cold_copies(self, weights: Any, weight_bytes: int | None = None) -> list[Any]:
+        """Enough copies of a layer or of tensors that none is still cached when its turn comes again."""
+        count = copies_needed(weight_bytes or self.read_bytes) if self.is_timed else 1
+        return [copy.deepcopy(weights) for _ in range(count)]
 
     def random_integers(self, low: int, high: int, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.randint(low, high, shape, dtype=dtype, device=self.device)
@@ -110,11 +112,6 @@ def library() -> Any:
     import cute_lowbit
 
     return cute_lowbit
-
-
-def cold_copies(weights: Any, weight_bytes: int) -> list[Any]:
-    """Enough copies of a layer or of tensors that none is still cached when its turn comes again."""
-    return [copy.deepcopy(weights) for _ in range(copies_needed(weight_bytes))]
 
 
 def each_backend(build: Callable[[str], Contender], backends: Sequence[str]) -> dict[str, Builder]:

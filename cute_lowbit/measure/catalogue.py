@@ -1,10 +1,13 @@
 """Every operation that the benchmark times, and the choice of cells for a run."""
 
+import contextlib
+import itertools
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from cute_lowbit.measure import bits, qtip, w2a8, w4a16
 from cute_lowbit.measure.cases import Cell
+from cute_lowbit.runtime.devices import Unavailable
 
 OPS = {op.name: op for family in (w2a8, w4a16, qtip, bits) for op in family.OPS}
 SUITES = ("standard", "models", "all")
@@ -34,3 +37,17 @@ def select(
     if not cells:
         raise ValueError(f"no cell of the {suite} suite matches --ops, --shapes and --ms together")
     return cells
+
+
+def rehearse(cells: Sequence[Cell]) -> None:
+    """Call each of our contenders once per cell, on CPU tensors.
+
+    Inside `runtime.build.recipes_of`, that collects the kernels that timing these cells will need.
+    """
+    for (name, n, k), same_shape in itertools.groupby(cells, key=lambda cell: cell[:3]):
+        problem = OPS[name].problem(n, k, "cpu")
+        inputs = [problem.inputs(cell.m) for cell in same_shape]
+        for build in problem.builders().values():
+            with contextlib.suppress(Unavailable):
+                for call in itertools.chain.from_iterable(map(build().calls, inputs)):
+                    call()

@@ -57,7 +57,7 @@ class Trellis(cases.HalfProduct):
         return cases.each_backend(self.product, cases.DSL_BACKENDS)
 
     def product(self, backend: str) -> Contender:
-        layers = cases.cold_copies(self.layer(backend), self.read_bytes)
+        layers = self.cold_copies(self.layer(backend))
         return Contender(lambda x: [functools.partial(layer._product, x) for layer in layers], self.tolerance)
 
 
@@ -74,7 +74,7 @@ class Layer(Trellis):
         return {OURS: self.forward}
 
     def forward(self) -> Contender:
-        layers = cases.cold_copies(self.layer("auto"), self.read_bytes)
+        layers = self.cold_copies(self.layer("auto"))
         return Contender(lambda x: [functools.partial(layer, x) for layer in layers], self.tolerance)
 
 
@@ -90,7 +90,7 @@ class Decode(Trellis):
         return {OURS: self.decoder}
 
     def decoder(self) -> Contender:
-        copies = cases.cold_copies(self.trellis, self.read_bytes)
+        copies = self.cold_copies(self.trellis)
         return Contender(
             lambda _: [cases.keeping_output(functools.partial(self.decode, each)) for each in copies]
         )

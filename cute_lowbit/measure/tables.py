@@ -54,11 +54,13 @@ def entry(result: Result | None) -> str:
     return f"{result.us:.{2 if result.us < 10 else 1 if result.us < 100 else 0}f}"
 
 
+def is_peer(impl: str) -> bool:
+    return impl != FLOOR and not impl.startswith(OURS)
+
+
 def speedup(results: Results) -> float | None:
     """The best peer's time over ours."""
-    peers = [
-        each.us for impl, each in results.items() if each.us and impl != FLOOR and not impl.startswith(OURS)
-    ]
+    peers = [each.us for impl, each in results.items() if each.us and is_peer(impl)]
     ours = results.get(OURS, Result()).us
     return min(peers) / ours if peers and ours else None
 

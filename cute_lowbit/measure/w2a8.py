@@ -8,9 +8,10 @@ import torch
 
 from cute_lowbit.formats import bitnet
 from cute_lowbit.measure import cases
-from cute_lowbit.measure.cases import OURS, Builder, Contender, Op, UnavailableError
+from cute_lowbit.measure.cases import OURS, Builder, Contender, Op
 from cute_lowbit.measure.timing import Call
 from cute_lowbit.runtime import original
+from cute_lowbit.runtime.devices import Unavailable
 
 CHAIN_LENGTH = 200
 
@@ -55,7 +56,7 @@ class Ternary(cases.Problem):
         return cases.library().BitLinear(self.packed, self.ws, backend=backend)
 
     def matmul(self, backend: str) -> Contender:
-        layers = cases.cold_copies(self.layer(backend), self.read_bytes)
+        layers = self.cold_copies(self.layer(backend))
         return Contender(lambda t: [functools.partial(layer.matmul, t.a, t.s) for layer in layers])
 
     def plain_launch(self) -> Contender:
@@ -64,17 +65,17 @@ class Ternary(cases.Problem):
 
     def function(self) -> Contender:
         gemm = cases.library().bitlinear_fused_int8xint2
-        copies = cases.cold_copies(self.packed, self.read_bytes)
+        copies = self.cold_copies(self.packed)
         return Contender(lambda t: [functools.partial(gemm, t.a, packed, t.s, self.ws) for packed in copies])
 
     def bitgemm(self, path: Path | None) -> Contender:
         """Microsoft's kernel, built from the file at `path`."""
         if path is None:
-            raise UnavailableError("absent: give its path with --bitgemm")
+            raise Unavailable("absent: give its path with --bitgemm")
         if (self.n, self.k) not in original.SHAPES:
-            raise UnavailableError("it takes only its own four shapes")
+            raise Unavailable("it takes only its own four shapes")
         ws = original.scales(self.ws, None, self.n)
-        copies = cases.cold_copies(self.packed, self.read_bytes)
+        copies = self.cold_copies(self.packed)
 
         def gemm(t: Tokens, packed: torch.Tensor) -> torch.Tensor:
             out = t.x.new_empty(len(t.x), self.n)
@@ -91,7 +92,7 @@ class Forward(Ternary):
         return {OURS: self.forward}
 
     def forward(self) -> Contender:
-        layers = cases.cold_copies(self.layer(), self.read_bytes)
+        layers = self.cold_copies(self.layer())
         return Contender(lambda t: [functools.partial(layer, t.x) for layer in layers])
 
 
@@ -111,7 +112,7 @@ class Chain(cases.Problem):
 
     def __init__(self, n: int, k: int, device: str) -> None:
         super().__init__(n, k, device)
-        self.links = [Ternary(n, k, device) for _ in range(CHAIN_LENGTH)]
+        self.links = [Ternary(n, k, device) for _ in range(CHAIN_LENGTH if self.is_timed else 3)]
 
     def inputs(self, m: int) -> torch.Tensor:
         return self.links[0].inputs(m).x

@@ -52,7 +52,7 @@ class Int4(cases.HalfProduct):
         layer = cases.library().GPTQLinear(
             *self.checkpoint(0), self.g_idx.int(), config=config, backend=backend
         )
-        layers = cases.cold_copies(layer, self.read_bytes)
+        layers = self.cold_copies(layer)
         return Contender(lambda x: [functools.partial(layer, x) for layer in layers], self.tolerance)
 
 
@@ -80,7 +80,7 @@ class Reconstruct(Int4):
         return {OURS: self.reconstruct}
 
     def reconstruct(self) -> Contender:
-        matrices = cases.cold_copies(cases.library().Q4Matrix(*self.checkpoint(1)), self.read_bytes)
+        matrices = self.cold_copies(cases.library().Q4Matrix(*self.checkpoint(1)))
         calls = [
             functools.partial(each.reconstruct, out=self.scales.new_empty(self.k, self.n))
             for each in matrices

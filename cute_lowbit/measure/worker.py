@@ -7,6 +7,7 @@ import itertools
 import os
 import platform
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -17,7 +18,6 @@ import torch
 
 from cute_lowbit.measure import catalogue, timing, w2a8
 from cute_lowbit.measure.cases import (
-    BACKENDS,
     FLOOR,
     OURS,
     Builder,
@@ -25,10 +25,10 @@ from cute_lowbit.measure.cases import (
     Contender,
     Op,
     Problem,
-    UnavailableError,
 )
 from cute_lowbit.measure.records import Record, Result, Results
 from cute_lowbit.runtime import original
+from cute_lowbit.runtime.devices import Unavailable
 
 
 class Rivals:
@@ -169,19 +169,20 @@ class Contest:
         """Turn whatever goes wrong into this implementation's result."""
         self.announce(Step(cell, impl))
         try:
-            yield
+            with warnings.catch_warnings():
+                # Or a slower backend's time would pass for that of `auto`.
+                warnings.filterwarnings("error", "cute_lowbit is using its slower")
+                yield
         except Exception as error:
-            # A backend asked for by name refuses with a RuntimeError where it cannot run.
-            refused = type(error) is RuntimeError and impl.removeprefix(f"{OURS}:") in BACKENDS
-            results[impl] = self._failure(error, expected=refused or isinstance(error, UnavailableError))
+            results[impl] = self._failure(error)
 
-    def _failure(self, error: Exception, expected: bool = False) -> Result:
+    def _failure(self, error: Exception) -> Result:
         try:
             # This fails after an illegal access or a broken capture, which only a new process recovers from.
             torch.rand(1, device=self.plan.device).item()
         except Exception:
             raise SystemExit(summarise(error)) from error
-        if expected:
+        if isinstance(error, Unavailable):
             return Result(reason=str(error).partition("\n")[0])
         if not isinstance(error, WrongOutputError):
             traceback.print_exception(error, limit=-3)

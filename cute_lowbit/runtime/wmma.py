@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from cute_lowbit.runtime.devices import Unavailable
+
 SOURCE = Path(__file__).parents[1] / "kernels" / "wmma.cu"
 
 # These mirror wmma.cu.
@@ -26,11 +28,13 @@ def gemm(
     ws: torch.Tensor,
     bias: torch.Tensor | None,
     out: torch.Tensor,
+    scale_width: int = 1,
 ) -> None:
     """Write `(a @ w.T) / s * ws + bias` to `out`, each step one fp32 operation.
 
-    The caller has checked the tensors: contiguous, 16-byte aligned and on one GPU; `a` int8 [M, K], `packed`
-    int8 [N, K/4], `s` bf16 or fp32 [M], `ws` and `bias` fp32 [N], `out` bf16, fp16 or fp32 [M, N].
+    The caller has checked the tensors: contiguous and on one GPU; `a` int8 [M, K], `packed` int8 [N, K/4] and
+    `out` [M, N], all 16-byte aligned; `bias` fp32 [N]. `s` [M], `ws` and `out` may each be bf16, fp16 or
+    fp32. Column n takes `ws[n // scale_width]`.
     """
     from cuda.bindings import driver
 
@@ -40,7 +44,7 @@ def gemm(
         return
     pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (a, packed, s, ws, bias, out)]
     types = [_FLOAT_TYPES[tensor.dtype] for tensor in (s, ws, out)]
-    parameters = ((*pointers, m, n, k, 1, *types), _PARAMETER_TYPES)
+    parameters = ((*pointers, m, n, k, scale_width, *types), _PARAMETER_TYPES)
     kernel = _kernel(a.device.index)
     stream = driver.CUstream(torch.cuda.current_stream(a.device).cuda_stream)
     with _inside_context(a.device.index):
@@ -74,7 +78,7 @@ def _kernel(device_index: int) -> Any:
 
     major, minor = torch.cuda.get_device_capability(device_index)
     if major < 8:
-        raise RuntimeError(f"the wmma backend needs sm_80 or newer, and this GPU is sm_{major}{minor}")
+        raise Unavailable(f"the wmma backend needs sm_80 or newer, and this GPU is sm_{major}{minor}")
     cubin = compile_cubin(f"sm_{major}{minor}")
     with _inside_context(device_index):
         module = _checked(driver.cuModuleLoadData(cubin))
