@@ -49,9 +49,9 @@ def _short_quotient(dividend: Float32, divisor: Float32, reciprocal: Float32) ->
 class Epilogue:
     """Lets a team of `threads` finish a patch of `tokens` x `features` outputs.
 
-    In order: `fetch` before the mainloop, to hide its latency; `publish` and `stage` after it; a
-    barrier; `drain`. The last three may repeat over rounds of `round_tokens`. Integer sums are
-    divided and scaled; float sums only get the bias.
+    In order: `fetch`, early enough to hide its latency; `publish`; the mainloop; `stage`; a barrier;
+    `drain`. The last three may repeat over rounds of `round_tokens`. Integer sums are divided and
+    scaled; float sums only get the bias.
     """
 
     def __init__(
@@ -69,7 +69,9 @@ class Epilogue:
         self.row_threads = features // self.width
         self.team_rows = threads // self.row_threads
         self.pass_rows = self.team_rows * teams
-        self.unroll = next(n for n in (4, 2, 1) if n == 1 or round_tokens % (n * self.pass_rows) == 0)
+        # Later rounds' sums are still in registers, which leaves room for fewer tokens at a time.
+        unrolls = (4, 2) if round_tokens == tokens else (2,)
+        self.unroll = next((n for n in unrolls if round_tokens % (n * self.pass_rows) == 0), 1)
 
     def _indices(self, thread: Int32, count: int) -> list[Int32]:
         return [thread + first for first in range(0, count, self.threads)]

@@ -93,11 +93,10 @@ class MmaGemm(Gemm):
         for stage in cutlass.range_constexpr(tile.stages):
             self._copy_x(problem, warp, stage, stage)
             cute.arch.cp_async_commit_group()
-        fetched = self.epilogue.fetch(problem, thread, *corner)
+        self.epilogue.publish(problem, self.epilogue.fetch(problem, thread, *corner), side, thread)
 
         sums = self._multiply(problem, warp, table)
 
-        self.epilogue.publish(problem, fetched, side, thread)
         cute.arch.cp_async_wait_group(0)
         cute.arch.sync_threads()
         part_bytes = tile.tokens * self.epilogue.pitch

@@ -48,7 +48,7 @@ class WgmmaGemm(Gemm):
         self.consumer_threads = WARPGROUP * tile.warpgroups
         self.shared_bytes = tile.shared_bytes(encoding)
         # Large accumulators need the producers' registers, which only a whole warpgroup can give up.
-        self.moves_registers = tile.warpgroups > 1 and tile.row_tiles * tile.tokens * tile.warpgroups > 384
+        self.moves_registers = tile.warpgroups > 1 and tile.row_tiles * tile.tokens * tile.warpgroups >= 320
         self.threads = self.consumer_threads + (WARPGROUP if self.moves_registers else 2 * WARP)
 
     @cute.jit
@@ -132,16 +132,22 @@ class WgmmaGemm(Gemm):
         if cutlass.const_expr(tile.lead > 0):
             if me.group == 1:
                 ptx.emit("nanosleep.u32 $0", [], tile.lead)
+        corner = self._corner(schedule, Schedule.first(self), me)
+        fetched = self.epilogue.fetch(problem, me.thread, *corner)
         for index in cutlass.range(Schedule.first(self), schedule.tiles, schedule.workers, unroll=1):
-            first_token, first_feature = Schedule.corner(schedule, self, index)
-            corner = (first_token, first_feature + me.group * tile.group_features)
-            fetched = self.epilogue.fetch(problem, me.thread, *corner)
-            cursor = self._multiply(sums, Schedule.k_range(schedule, self), ring, cursor, mma, me)
             self.epilogue.publish(problem, fetched, me.side, me.thread)
+            cursor = self._multiply(sums, Schedule.k_range(schedule, self), ring, cursor, mma, me)
             if cutlass.const_expr(tile.split > 1):
                 self._finish_in_cluster(problem, sums, corner, me)
             else:
+                following = self._corner(schedule, cutlass.min(index + schedule.workers, schedule.tiles - 1), me)
+                fetched = self.epilogue.fetch(problem, me.thread, *following)
                 self._finish_in_rounds(problem, sums, corner, me)
+                corner = following
+
+    def _corner(self, schedule: Schedule, index: Int32, me: _Consumer) -> tuple[Int32, Int32]:
+        first_token, first_feature = schedule.corner(self, index)
+        return first_token, first_feature + me.group * self.tile.group_features
 
     @cute.jit
     def _multiply(

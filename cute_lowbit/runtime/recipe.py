@@ -12,7 +12,7 @@ import torch
 from cute_lowbit.formats.encoding import Encoding
 
 _ROOT = Path(__file__).parents[2]
-_IMPORT = re.compile(r"^\s*from ((?:cute_lowbit|descriptors)[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_IMPORT = re.compile(r"^\s*from (cute_lowbit[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 class Recipe(NamedTuple):
@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
         return f"cute_lowbit.kernels.{self.kernel.partition('.')[0]}"
 
     def key(self, target: str) -> str:
-        """A file name and C symbol that changes with anything that changes the build, bar the DSL's version."""
+        """A file name and C symbol that covers all that a build depends on, bar the DSL's version."""
         decoders = [a.decoder.partition(".")[0] for a in self.arguments if isinstance(a, Encoding)]
         sources = _source_hash((self.module, *(f"cute_lowbit.kernels.decoders.{name}" for name in decoders)))
         digest = hashlib.sha256(repr((self, target, sources, platform.machine(), cuda_major())).encode())
@@ -52,4 +52,6 @@ def _source_hash(modules: tuple[str, ...]) -> str:
         texts[module] = path.read_text(encoding="utf-8")
         for parent, names in _IMPORT.findall(texts[module]):
             pending += [parent, *(f"{parent}.{name}" for name in re.findall(r"\b[a-z_]\w*", names))]
+    if any("from descriptors import" in text for text in texts.values()):
+        texts |= {path.name: path.read_text(encoding="utf-8") for path in _ROOT.glob("descriptors/*.py")}
     return hashlib.sha256(repr(sorted(texts.items())).encode()).hexdigest()

@@ -8,6 +8,7 @@ import torch
 
 from cute_lowbit import simulate
 
+GPU_DEVICE = "cuda"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
@@ -18,7 +19,7 @@ class Machine(NamedTuple):
 
     @property
     def device(self):
-        return "cuda" if self.target == "cuda" else "cpu"
+        return GPU_DEVICE if self.target == "cuda" else "cpu"
 
     @contextmanager
     def running(self, schedule="random", sm_count=None):
