@@ -25,6 +25,10 @@ def _dtype(problem: Problem, which: int) -> Int32:
     return (problem.dtypes >> 2 * which) & 3
 
 
+def output_dtype(problem: Problem) -> Int32:
+    return _dtype(problem, _OUT)
+
+
 def _fetch(base: Int64, index: Int32, dtype: Int32) -> list[Int32]:
     """Start loading a float of any dtype. Nothing here waits for it; `_widen` does."""
     narrow = ptx.load_narrow("global", base + Int64(index) * 2, 16, when=(dtype == BF16) | (dtype == FP16))
@@ -39,7 +43,7 @@ def _widen(fetched: Sequence[Int32], dtype: Int32) -> Float32:
     return Float32(cutlass.select_(dtype == FP16, half, ptx.bitcast(Int32(exact), Float32)))
 
 
-def _short_quotient(dividend: Float32, divisor: Float32, reciprocal: Float32) -> Float32:
+def short_quotient(dividend: Float32, divisor: Float32, reciprocal: Float32) -> Float32:
     """One correction makes a product with the correctly rounded reciprocal the IEEE quotient."""
     estimate = ptx.compute("mul.rn.f32", Float32, dividend, reciprocal)
     remainder = ptx.compute("fma.rn.f32", Float32, -divisor, estimate, dividend)
@@ -73,6 +77,17 @@ class Epilogue:
         unrolls = (4, 2) if round_tokens == tokens else (2,)
         self.unroll = next((n for n in unrolls if round_tokens % (n * self.pass_rows) == 0), 1)
 
+    def biases(self, side: Int32, feature: Int32) -> Int32:
+        """Where `publish` puts a feature's bias, in the `side_bytes` at the shared address `side`."""
+        return side + 4 * feature
+
+    def scales(self, side: Int32, feature: Int32) -> Int32:
+        return side + 4 * self.features + 4 * feature
+
+    def divisors(self, side: Int32, token: Int32 | int) -> Int32:
+        """A token's divisor, and then its reciprocal."""
+        return side + 8 * self.features + 8 * token
+
     def _indices(self, thread: Int32, count: int) -> list[Int32]:
         return [thread + first for first in range(0, count, self.threads)]
 
@@ -92,12 +107,12 @@ class Epilogue:
         return tokens, scales, biases
 
     def publish(self, problem: Problem, fetched: tuple, side: Int32, thread: Int32) -> None:
-        """Lay out [bias][feature scales][token divisor, reciprocal] at the shared address `side`."""
+        """Put what `fetch` returned into shared memory, as fp32."""
         tokens, scales, biases = fetched
-        for offset, which, values in ((0, _BIAS, biases), (4 * self.features, _FEATURE_SCALES, scales)):
+        for place, which, values in ((self.biases, _BIAS, biases), (self.scales, _FEATURE_SCALES, scales)):
             for index, value in zip(self._indices(thread, self.features), values, strict=False):
                 widened = _widen(value, _dtype(problem, which))
-                ptx.store("shared", side + offset + 4 * index, [widened], when=index < self.features)
+                ptx.store("shared", place(side, index), [widened], when=index < self.features)
         for index, value in zip(self._indices(thread, self.tokens), tokens, strict=False):
             scale = _widen(value, _dtype(problem, _TOKEN_SCALES))
             size = ptx.compute("abs.f32", Float32, scale)
@@ -107,8 +122,7 @@ class Epilogue:
             reciprocal = Float32(
                 cutlass.select_(tame, ptx.compute("rcp.rn.f32", Float32, divisor), Float32(0))
             )
-            address = side + 8 * self.features + 8 * index
-            ptx.store("shared", address, [divisor, reciprocal], when=index < self.tokens)
+            ptx.store("shared", self.divisors(side, index), [divisor, reciprocal], when=index < self.tokens)
 
     def stage(self, corner: Int32, lane: Int32, sums: Sequence[Any], tokens: int = 8) -> None:
         """Put the first `tokens` of a 16 x 8 accumulator fragment at its `corner` in the staged patch."""
@@ -142,17 +156,16 @@ class Epilogue:
         row, column = ptx.divide(thread, self.row_threads)
         column = column * self.width
         if (row < self.team_rows) & (column < extent[1]):
-            bias = ptx.load("shared", side + 4 * column, self.width, Float32)
+            bias = ptx.load("shared", self.biases(side, column), self.width, Float32)
             scales = []
             if cutlass.const_expr(self.scaled):
-                scales = ptx.load("shared", side + 4 * self.features + 4 * column, self.width, Float32)
+                scales = ptx.load("shared", self.scales(side, column), self.width, Float32)
             first_row = row + team * self.team_rows
             for top in cutlass.range(first_row, extent[0], self.unroll * self.pass_rows, unroll=1):
                 rows = [top + i * self.pass_rows for i in range(self.unroll)]
                 values = [self._add_parts(parts, space, r * self.pitch + 4 * column) for r in rows]
                 if cutlass.const_expr(self.scaled):
-                    divisors = side + 8 * self.features + 8 * round_start
-                    values = self._divide(values, [divisors + 8 * r for r in rows])
+                    values = self._divide(values, [self.divisors(side, round_start + r) for r in rows])
                     values = [self._each("mul.rn.f32", line, scales) for line in values]
                 values = [self._each("add.rn.f32", line, bias) for line in values]
                 first = Int64(corner[0] + round_start + top) * Int64(problem.n) + Int64(corner[1] + column)
@@ -169,7 +182,7 @@ class Epilogue:
     @cute.jit
     def _divide(self, sums: list[list[Float32]], addresses: list[Int32]) -> list[list[Float32]]:
         divisors = [ptx.load("shared", address, 2, Float32) for address in addresses]
-        quotients = [[_short_quotient(v, *divisors[i]) for v in sums[i]] for i in range(len(sums))]
+        quotients = [[short_quotient(v, *divisors[i]) for v in sums[i]] for i in range(len(sums))]
         extreme = Boolean(False)
         for i in cutlass.range_constexpr(len(sums)):
             extreme = extreme | (divisors[i][1] == 0)
@@ -185,7 +198,7 @@ class Epilogue:
     def _store(
         self, problem: Problem, first: Int64, values: list[list[Float32]], inside: list[Boolean]
     ) -> None:
-        dtype = _dtype(problem, _OUT)
+        dtype = output_dtype(problem)
         if dtype == BF16:
             self._store_as(cutlass.BFloat16, problem, first, values, inside)
         elif dtype == FP16:

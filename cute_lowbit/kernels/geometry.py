@@ -34,6 +34,16 @@ def staging_pitch(features: int) -> int:
     return 4 * (features + 4)
 
 
+def round_pitch(features: int) -> int:
+    """Bytes per token of 16-bit results on their way out, padded likewise."""
+    return 2 * features + 16
+
+
+def round_bytes(tokens: int, features: int) -> int:
+    """Two rounds of results, which is also room for one of sums."""
+    return 2 * tokens * round_pitch(features)
+
+
 def side_bytes(tokens: int, features: int) -> int:
     """The epilogue's two words per token and two per feature."""
     return _whole_lines(8 * (tokens + features))
@@ -109,7 +119,9 @@ class WgmmaTile(NamedTuple):
         return self.features // UNIT_ROWS * self.depth * encoding.unit_bytes
 
     def staging_bytes(self) -> int:
-        return self.round_tokens * staging_pitch(self.group_features)
+        if self.split > 1:
+            return self.tokens * staging_pitch(self.group_features)
+        return round_bytes(self.round_tokens, self.group_features)
 
     def work_bytes(self, encoding: Encoding) -> int:
         """The pipeline and the staged sums."""

@@ -136,6 +136,11 @@ def load_matrices(address: Int32) -> list[Int32]:
     return emit("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4]", [Int32] * 4, address)
 
 
+def store_matrices_transposed(address: Int32, words: Sequence[Int32]) -> None:
+    """The reverse of `load_matrices`, with each 8 x 8 matrix of 16-bit values transposed."""
+    emit("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {$1, $2, $3, $4}", [], address, *words)
+
+
 def copy_async(target: Int32, source: Int64, past_end: Boolean, when: Boolean | None = None) -> None:
     """Start copying 16 bytes to shared memory, or 16 zeros if the source is `past_end`."""
     emit("cp.async.cg.shared.global [$0], [$1], 16, $2", [], target, source, past_end, when=when)

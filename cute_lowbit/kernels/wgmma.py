@@ -20,6 +20,7 @@ from cute_lowbit.kernels.epilogue import Epilogue
 from cute_lowbit.kernels.gemm import Gemm, Problem, shared_base
 from cute_lowbit.kernels.geometry import WARP, WARPGROUP, WgmmaTile
 from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule, TmaFeed
+from cute_lowbit.kernels.rounds import Rounds
 
 _REGISTER_FILE = 65536
 _PRODUCER_REGISTERS = 24
@@ -45,6 +46,7 @@ class WgmmaGemm(Gemm):
         self.epilogue = Epilogue(
             self, WARPGROUP, tile.tokens, tile.group_features, tile.round_tokens, tile.split
         )
+        self.rounds = Rounds.for_each_output(self, self.epilogue, tile.round_tokens)
         self.consumer_threads = WARPGROUP * tile.warpgroups
         self.shared_bytes = tile.shared_bytes(encoding)
         # Large accumulators need the producers' registers, which only a whole warpgroup can give up.
@@ -140,9 +142,12 @@ class WgmmaGemm(Gemm):
             if cutlass.const_expr(tile.split > 1):
                 self._finish_in_cluster(problem, sums, corner, me)
             else:
-                following = self._corner(schedule, cutlass.min(index + schedule.workers, schedule.tiles - 1), me)
+                following = self._corner(
+                    schedule, cutlass.min(index + schedule.workers, schedule.tiles - 1), me
+                )
                 fetched = self.epilogue.fetch(problem, me.thread, *following)
-                self._finish_in_rounds(problem, sums, corner, me)
+                self._sync_group(me)
+                self._finish(self.rounds, problem, sums, corner, me)
                 corner = following
 
     def _corner(self, schedule: Schedule, index: Int32, me: _Consumer) -> tuple[Int32, Int32]:
@@ -210,22 +215,44 @@ class WgmmaGemm(Gemm):
     def _release(self, ring: Ring, slot: Int32, me: _Consumer) -> None:
         Ring.release(ring, slot, when=(slot >= 0) & (me.thread & 31 == 0))
 
+    def _round(self, sums: list, start: int) -> list:
+        """A round's accumulator fragments, as [16 features][8 tokens][4 sums]."""
+        tokens = range(start, start + self.tile.round_tokens, 8)
+        return [[[row[token // 2 + i] for i in range(4)] for token in tokens] for row in sums]
+
     def _stage(self, sums: list, first_token: int, me: _Consumer) -> None:
         tile = self.tile
         row_bytes = 4 * UNIT_ROWS
         patch = me.staging + (me.thread >> 5) * (tile.row_tiles * row_bytes)
-        for row, row_sums in enumerate(sums):
-            for token in range(0, tile.round_tokens, 8):
-                fragment = [row_sums[(first_token + token) // 2 + i] for i in range(4)]
-                self.epilogue.stage(
-                    patch + (token * self.epilogue.pitch + row * row_bytes), me.thread & 31, fragment
-                )
+        for row, fragments in enumerate(self._round(sums, first_token)):
+            for group, fragment in enumerate(fragments):
+                corner = patch + (8 * group * self.epilogue.pitch + row * row_bytes)
+                self.epilogue.stage(corner, me.thread & 31, fragment)
 
     def _sync_group(self, me: _Consumer) -> None:
         cute.arch.barrier(barrier_id=1 + me.group, number_of_threads=WARPGROUP)
 
     @cute.jit
-    def _finish_in_rounds(self, problem: Problem, sums: list, corner: tuple, me: _Consumer) -> None:
+    def _finish(
+        self, ways: cutlass.Constexpr, problem: Problem, sums: list, corner: tuple, me: _Consumer
+    ) -> None:
+        """By the first of the short `ways` that will do."""
+        if cutlass.const_expr(not ways):
+            self._finish_staged(problem, sums, corner, me)
+        elif Rounds.suffice(ways[0], problem, me.side, me.thread):
+            self._finish_in_registers(ways[0], problem, sums, corner, me)
+        else:
+            self._finish(ways[1:], problem, sums, corner, me)
+
+    def _finish_in_registers(
+        self, rounds: Rounds, problem: Problem, sums: list, corner: tuple, me: _Consumer
+    ) -> None:
+        patch = rounds.open(problem, me.side, me.staging, me.thread, corner)
+        for index, start in enumerate(range(0, self.tile.tokens, self.tile.round_tokens)):
+            rounds.finish(problem, patch, self._round(sums, start), index, lambda: self._sync_group(me))
+
+    @cute.jit
+    def _finish_staged(self, problem: Problem, sums: list, corner: tuple, me: _Consumer) -> None:
         tile = self.tile
         tokens = cutlass.min(problem.m - corner[0], tile.tokens)
         for start in cutlass.range(0, tokens, tile.round_tokens, unroll=1):
