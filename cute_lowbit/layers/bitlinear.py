@@ -9,7 +9,7 @@ from cute_lowbit.formats import bitnet
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS
 from cute_lowbit.layers.base import PackedLinear, kernel_vector
 from cute_lowbit.ops import bitnet as ops
-from cute_lowbit.ops import checks
+from cute_lowbit.ops import checks, shortcut
 
 
 class BitLinear(PackedLinear):
@@ -77,25 +77,26 @@ class BitLinear(PackedLinear):
 
     def matmul(self, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
         """The rest of `forward`, bias included, for what `quantize_activations` returned. Gives bf16."""
-        ops.check_activations(a, s, self.in_features, self._buffers["_weights"])  # type: ignore[arg-type]
         return self._multiply(a, s, torch.bfloat16)
 
     def _multiply(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         held: dict[str, Any] = self._buffers  # Several times faster than Module.__getattr__.
-        return ops.ternary_matmul(
-            a,
-            held["_weights"],
-            s,
-            held["_scales"],
-            held["_bias"],
-            self._scale_width,
-            self._scale_edges,
-            self.out_features,
-            self._fragment_layout,
-            True,
-            dtype,
-            self.backend,
+        weights, ws, bias = held["_weights"], held["_scales"], held["_bias"]
+        key = shortcut.signature(a, s, weights, dtype, self.backend)
+        if key is not None and (known := self._shortcuts.get(key)):
+            shape, launch, scalars = known
+            out = a.new_empty(shape, dtype=dtype)
+            launch((a, weights, None, out, s, ws, bias), scalars)
+            return out
+
+        ops.check_activations(a, s, self.in_features, weights)
+        scale_map, layout = (self._scale_width, self._scale_edges), self._fragment_layout
+        out = ops.ternary_matmul(
+            a, weights, s, ws, bias, *scale_map, self.out_features, layout, True, dtype, self.backend
         )
+        if key is not None:
+            self._shortcuts.learn(key, a, weights, out, bias, (s, ws, *scale_map), layout, self.backend)
+        return out
 
     def dequantize(self) -> torch.Tensor:
         """The dense fp32 [N, K] weights, scales included."""
@@ -105,6 +106,7 @@ class BitLinear(PackedLinear):
 
     def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
         packed = tensors["packed"]
+        self._shortcuts = shortcut.Shortcuts()
         return {
             "_weights": bitnet.pack(bitnet.unpack(packed), self._fragment_layout),
             "_scales": tensors["ws"].clone(memory_format=torch.contiguous_format),

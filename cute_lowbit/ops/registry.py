@@ -8,6 +8,9 @@ import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_PLAIN_VALUES = frozenset({int, bool, str, list, type(None), torch.dtype})
+
 
 @torch.library.custom_op("cute_lowbit::no_gradient", mutates_args=())
 def _no_gradient(upstream: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
@@ -29,14 +32,17 @@ def _refuse_backward(ctx: Any, *upstream: torch.Tensor) -> tuple:
     return tuple(_no_gradient(upstream[-1], *kind) if needed is True else None for kind, needed in wanted)
 
 
+def is_traced(value: Any) -> bool:
+    """Whether anything but a plain eager call on a plain tensor is going on."""
+    return torch.compiler.is_compiling() or type(value) is not torch.Tensor or _dispatch_modes() > 0
+
+
 def _needs_dispatcher(arguments: tuple) -> bool:
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or arguments[0].is_meta:
-        return True
-    if type(arguments[0]) is not torch.Tensor:
+    if is_traced(arguments[0]) or arguments[0].is_meta:
         return True
     if torch.is_grad_enabled():
         for argument in arguments:
-            if getattr(argument, "requires_grad", False):
+            if type(argument) not in _PLAIN_VALUES and getattr(argument, "requires_grad", False):
                 return True
     return False
 

@@ -89,9 +89,10 @@ def compiled(recipe: Recipe, target: str, sm_count: int) -> tuple[Path, Path]:
         return host_object, ptx
     if dsl_version() is None:
         raise Unavailable(
-            f"{recipe.kernel} for {target} is not in {settings.cache_dir()}, and the CuTe DSL is not installed. "
-            f"Where it is, run `cute-lowbit build --target {target} --sm-count {sm_count} --out FOLDER` with "
-            "`--model MODEL` or `--shapes NxK...`, then copy FOLDER here and set CUTE_LOWBIT_CACHE to it"
+            f"{recipe.kernel} for {target} is not in {settings.cache_dir()}, and the CuTe DSL is not "
+            f"installed. Where it is, run `cute-lowbit build --target {target} --sm-count {sm_count} "
+            "--out FOLDER` with `--model MODEL` or `--shapes NxK...`, then copy FOLDER here and set "
+            "CUTE_LOWBIT_CACHE to it"
         )
     from cute_lowbit.runtime.compiler import compile_kernel
 

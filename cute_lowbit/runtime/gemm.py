@@ -15,6 +15,8 @@ MAX_SCALE_EDGES = 3
 _NO_EDGES = (2**31 - 1,) * MAX_SCALE_EDGES
 _DTYPES = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: FP32}
 
+Scales = tuple[torch.Tensor, torch.Tensor, int, Sequence[int]]
+
 
 def multiply(
     device: Device,
@@ -26,7 +28,7 @@ def multiply(
     settled: bool,
     bias: torch.Tensor | None = None,
     table: torch.Tensor | None = None,
-    scales: tuple[torch.Tensor, torch.Tensor, int, Sequence[int]] | None = None,
+    scales: Scales | None = None,
 ) -> None:
     """`out[..., N] = x[..., K] @ weights.T + bias`, for at least one token.
 
@@ -38,26 +40,40 @@ def multiply(
     `scales`: the tokens' divisors, the features' factors, and the width and edges that map a feature
     to its factor, as in `kernels.gemm.Problem`.
     """
+    launch, scalars = prepare(device, backend, encoding, x, weights, out, settled, bias, scales)
+    token_scales, feature_scales = scales[:2] if scales else (None, None)
+    launch((x, weights, table, out, token_scales, feature_scales, bias), scalars)
+
+
+def prepare(
+    device: Device,
+    backend: str,
+    encoding: Encoding,
+    x: torch.Tensor,
+    weights: torch.Tensor,
+    out: torch.Tensor,
+    settled: bool,
+    bias: torch.Tensor | None,
+    scales: Scales | None,
+) -> tuple[Launcher, tuple[int, ...]]:
+    """The kernel and the scalars of `multiply`, which serve any tensors of these shapes and dtypes."""
     k, n = x.shape[-1], out.shape[-1]
     m = x.numel() // k
     dtypes = _DTYPES[out.dtype] | (ABSENT if bias is None else _DTYPES[bias.dtype]) << 6
     token_scales, feature_scales, width, edges = scales or (None, None, n, ())
     if token_scales is not None and feature_scales is not None:
         dtypes |= _DTYPES[token_scales.dtype] << 2 | _DTYPES[feature_scales.dtype] << 4
-    _plan(device, backend, encoding, m, n, k)(
-        (x, weights, table, out, token_scales, feature_scales, bias),
-        (
-            m,
-            n,
-            k * x.itemsize,
-            weights.nbytes * UNIT_ROWS // n,
-            dtypes,
-            width,
-            *((*edges, *_NO_EDGES)[:MAX_SCALE_EDGES] if edges else _NO_EDGES),
-            int(settled),
-            device.sm_count,
-            int(settings.dependent_launch),
-        ),
+    return _plan(device, backend, encoding, m, n, k), (
+        m,
+        n,
+        k * x.itemsize,
+        weights.nbytes * UNIT_ROWS // n,
+        dtypes,
+        width,
+        *((*edges, *_NO_EDGES)[:MAX_SCALE_EDGES] if edges else _NO_EDGES),
+        int(settled),
+        device.sm_count,
+        int(settings.dependent_launch),
     )
 
 
