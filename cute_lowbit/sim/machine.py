@@ -74,7 +74,7 @@ class Block:
         self.name = f"block {self.index}"
         self.shared = SharedMemory(cluster.device.shared_bytes, cluster.agents)
         self.mbarriers: dict[int, MBarrier] = {}
-        self.barriers: dict[int, Rendezvous] = {}
+        self.barriers: dict[str, Rendezvous] = {}
         self.running: set[int] = set()
         self.departed = cluster.agents.new_clock()  # all that its exited warps knew
         self.warps = [Warp(self, n, min(32, threads - 32 * n)) for n in range(math.ceil(threads / 32))]
@@ -82,6 +82,11 @@ class Block:
     @functools.cached_property
     def tensor_memory(self) -> TensorMemory:
         return TensorMemory(self.cluster.agents)
+
+    def barrier(self, name: str) -> Rendezvous:
+        if name not in self.barriers:
+            self.barriers[name] = Rendezvous(name, self.cluster.agents, self.running)
+        return self.barriers[name]
 
     def check_exit(self) -> None:
         """The block's memories now pass to another, so nothing may still be using them."""

@@ -7,7 +7,7 @@ import numpy as np
 from .. import lanes, poison
 from ..decoding import Instruction, Reader, Step, decodes
 from ..errors import SimulationError
-from ..lanes import FULL
+from ..lanes import FULL, Array
 from ..machine import Warp
 from ..mbarrier import MBarrier
 from ..memory import WINDOW_SHIFT, WINDOWS
@@ -24,6 +24,10 @@ def _wait_for(warp: Warp, barrier: Rendezvous, current: Round) -> Wait:
     return Wait(lambda: current.done, lambda: warp.acquire(current.clock), barrier.__str__)
 
 
+def meet(warp: Warp, barrier: Rendezvous, clock: Array, warps: int | None) -> Wait:
+    return _wait_for(warp, barrier, barrier.arrive(warp.agent, clock, warps))
+
+
 @decodes("bar", "barrier")
 def _named_barrier(instruction: Instruction) -> Step:
     instruction.take("cta")
@@ -32,14 +36,12 @@ def _named_barrier(instruction: Instruction) -> Step:
     read_id, *read_count = (instruction.uniform(each, "u32", "the barrier") for each in instruction.operands)
 
     def run(warp: Warp, mask: int) -> Wait | None:
-        number, block = read_id(warp, mask), warp.block
+        number = read_id(warp, mask)
         threads = read_count[0](warp, mask) if read_count else None
         if number > 15 or (threads is not None and (threads % 32 or not threads)):
             raise SimulationError("barrier", f"there is no barrier {number} for {threads or 'all'} threads")
-        if number not in block.barriers:
-            block.barriers[number] = Rendezvous(f"barrier {number}", warp.cluster.agents, block.running)
-        current = block.barriers[number].arrive(warp.agent, warp.release(), threads and threads // 32)
-        return _wait_for(warp, block.barriers[number], current) if waits else None
+        wait = meet(warp, warp.block.barrier(f"barrier {number}"), warp.release(), threads and threads // 32)
+        return wait if waits else None
 
     return run
 

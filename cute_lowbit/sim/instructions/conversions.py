@@ -70,8 +70,25 @@ def _packed(size: int) -> Taint:
     return taint
 
 
+def _from_fixed_point(instruction: Instruction) -> Step:
+    """Two signed bytes with six fractional bits, each times a power of two."""
+    instruction.require("scaled::n2::ue8m0")
+    if instruction.types != ["bf16x2"]:
+        raise instruction.unknown()
+    write = writer(instruction, FORMATS["bf16"], instruction.require("rn"), flushes=False)
+
+    def convert(pair: Array, scales: Array) -> Array:
+        exponents = scales.view(np.uint8).astype(int)
+        values = np.ldexp(pair.view(np.int8) / 64, exponents - 127)
+        return write(np.where(exponents == 0xFF, np.nan, values)).view(np.uint32)
+
+    return elementwise(instruction, convert, ["b16", "b16"])
+
+
 @decodes("cvt")
 def _convert(instruction: Instruction) -> Step:
+    if instruction.take("s2f6x2"):
+        return _from_fixed_point(instruction)
     if len(instruction.types) != 2:
         raise instruction.unknown()
     to, source = instruction.types

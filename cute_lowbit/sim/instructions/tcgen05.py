@@ -14,8 +14,8 @@ from ..machine import Warp
 from ..ordering import ORDERED, TMEM_FENCED, Access, join, stamp
 from ..ptx import Operand
 from ..tensor_memory import LANES
-from ..work import Stream
-from .barriers import barrier_address
+from ..work import Stream, Wait
+from .barriers import barrier_address, meet
 from .loads_stores import store_shared
 
 ALL_BANDS = range(0, LANES, 16)
@@ -54,19 +54,27 @@ def _claim(warp: Warp, start: int, count: int, line: int) -> None:
     _complete(warp, stream)
 
 
+def _meet_partner(warp: Warp) -> Wait:
+    """One warp of each block of a pair allocates, and the two do it together."""
+    leader, clock = warp.cluster.blocks[warp.block.rank & ~1], warp.release()
+    join(clock[TMEM_FENCED], warp.tmem_seen)
+    return meet(warp, leader.barrier("the pair's tcgen05.alloc"), clock, 2)
+
+
 @decodes("tcgen05.alloc")
 def _allocate(instruction: Instruction) -> Step:
     instruction.needs_whole_warp()
-    cta_group(instruction)
+    instruction.blocks = paired = cta_group(instruction) == 2
     address, _ = barrier_address(instruction, instruction.operands[0])
     read_count = instruction.uniform(instruction.operands[1], "u32", "the column count")
 
-    def run(warp: Warp, mask: int) -> None:
+    def run(warp: Warp, mask: int) -> Wait | None:
         count = read_count(warp, mask)
         start = warp.block.tensor_memory.allocate(count)
         _claim(warp, start, count, instruction.line)
         result = np.array([[start]], np.uint32).view(np.uint8)
         store_shared(warp, address(warp, mask)[:1], (result, None), instruction.line)
+        return _meet_partner(warp) if paired else None
 
     return run
 
