@@ -22,6 +22,7 @@ class BitLinear(PackedLinear):
     _weights: torch.Tensor
     _scales: torch.Tensor
     _bias: torch.Tensor | None
+    _quantises_in_fp32 = False  # Even bf16 input, as some checkpoints were trained to.
 
     def __init__(
         self,
@@ -72,7 +73,9 @@ class BitLinear(PackedLinear):
         if self.norm is not None:
             x = self.norm(x)
         # An fp16 scale would overflow on small rows.
-        work_dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
+        work_dtype = (
+            torch.bfloat16 if x.dtype == torch.bfloat16 and not self._quantises_in_fp32 else torch.float32
+        )
         return self._multiply(*ops.quantize(x, work_dtype, self.backend), dtype)
 
     def matmul(self, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
