@@ -58,7 +58,10 @@ class Instruction:
     def decode(self) -> Step:
         if self.name not in _decoders:
             raise self.unknown()
-        step = _decoders[self.name](self)
+        try:
+            step = _decoders[self.name](self)
+        except (LookupError, ValueError) as error:  # It has other types or operands than the known forms.
+            raise self.unknown() from error
         if self._modifiers:
             raise unsupported(f"the modifier .{self._modifiers[0]}")
         return _together(step, self.members) if self.members else step

@@ -137,6 +137,11 @@ class SharedMemory(Memory):
     def announce_read(self, addresses: Array, size: int, access: Access) -> None:
         self.history.read(self._cells(addresses, size), access)
 
+    def reserve(self, offset: int, line: int | None) -> None:
+        """Gives eight bytes to the mbarrier that `line` initialises, or with None takes them back."""
+        self.history.reserve(self._cells(np.array([offset]), 8), line)
+        self.undefined[offset : offset + 8] = True
+
     def announce_write(self, addresses: Array, size: int, access: Access) -> None:
         if size < self._cell:
             self.history.subdivide(self._cell // size)

@@ -23,6 +23,7 @@ _ROWS = 5
 
 _AGENT_SHIFT, _TIME_SHIFT = 48, 20
 _ANY_LINE = (1 << _TIME_SHIFT) - 1
+_NEVER = 1 << _TIME_SHIFT  # the time of agent 0 that no clock reaches
 
 _ADVICE = {
     "race": "no barrier or wait orders the two",
@@ -77,6 +78,8 @@ class Agents:
 
     def conflict(self, what: str, earlier: int, access: Access) -> SimulationError:
         agent, line = agent_of(earlier), earlier & _ANY_LINE
+        if not agent:
+            return SimulationError("mbarrier", f"this touches the bytes of the live mbarrier of line {line}")
         rule = access.rule if access.rule == "exit" or earlier <= access.ordered[agent] else "race"
         other = f"{self._names[agent]} at line {line}, `{self._source[line]}`"
         return SimulationError(rule, f"{what} by {other}; {_ADVICE[rule]}")
@@ -111,6 +114,10 @@ class History:
             reads = self._reads[: len(self._readers)].take(cells, axis=1).max(axis=1)
             self._refuse(reads, access.seen.take(self._readers), access, "overwrites", "read")
         self._writes[cells] = self.latest[agent_of(access.stamp)] = access.stamp
+
+    def reserve(self, cells: Array, line: int | None) -> None:
+        """Makes any access to an mbarrier's cells a conflict, until `line` is None."""
+        self._writes[cells] = 0 if line is None else _NEVER | line
 
     def _check_writes(self, cells: Array, access: Access, verb: str) -> None:
         writes = self._writes.take(cells)

@@ -112,7 +112,7 @@ def _initialise(instruction: Instruction) -> Step:
         for where, count in lanes.group(mask, address(warp, mask), read_count(warp, mask)):
             block, offset = warp.locate(where)
             at = warp.stamp(instruction.line)
-            block.shared.check(np.array([offset]), 8)
+            block.shared.reserve(offset, instruction.line)
             if offset not in block.mbarriers:
                 name = f"the mbarrier at {offset:#x} of {block.name}"
                 block.mbarriers[offset] = MBarrier(name, warp.cluster.agents)
@@ -127,7 +127,9 @@ def _invalidate(instruction: Instruction) -> Step:
 
     def run(warp: Warp, mask: int) -> None:
         for (where,) in lanes.group(mask, address(warp, mask)):
-            warp.mbarrier(*warp.locate(where)).live = False
+            block, offset = warp.locate(where)
+            warp.mbarrier(block, offset).live = False
+            block.shared.reserve(offset, None)
 
     return run
 
@@ -145,7 +147,9 @@ def _arrive(instruction: Instruction) -> Step:
 
     def run(warp: Warp, mask: int) -> None:
         for (place, count), team in lanes.group(mask, address(warp, mask), read_amount(warp, mask)).items():
-            barrier, threads = warp.mbarrier(*warp.locate(place, remote)), team.bit_count()
+            block, offset = warp.locate(place, remote)
+            barrier, threads = warp.mbarrier(block, offset), team.bit_count()
+            block.shared.history.latest[warp.agent] = warp.stamp(instruction.line)  # It must not have exited.
             if expects:
                 barrier.expect_bytes(threads * count)
             if arrives:

@@ -65,7 +65,7 @@ def _truth_table(table: int) -> Function:
 @decodes("lop3")
 def _three_way_logic(instruction: Instruction) -> Step:
     table = instruction.immediate(instruction.operands[4])
-    return elementwise(instruction, _truth_table(table), ["b32"] * 3, bytewise)
+    return elementwise(instruction, _truth_table(table), ["b32"] * 3, bytewise, constants=1)
 
 
 def _shifted(bits: int, size: int) -> Taint:
@@ -93,10 +93,11 @@ def _shift(instruction: Instruction) -> Step:
     bits = min(constant, 64)
     amount = np.full(32, bits, dtype)
     if dtype != register:
-        return elementwise(instruction, lambda a: shift(a.view(dtype), amount).view(register), [kind])
-    return elementwise(
-        instruction, lambda a: shift(a, amount), [kind], _shifted(bits if left else -bits, size)
-    )
+        return elementwise(
+            instruction, lambda a: shift(a.view(dtype), amount).view(register), [kind], constants=1
+        )
+    taint = _shifted(bits if left else -bits, size)
+    return elementwise(instruction, lambda a: shift(a, amount), [kind], taint, constants=1)
 
 
 @decodes("shf")

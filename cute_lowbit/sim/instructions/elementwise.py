@@ -54,10 +54,14 @@ def in_parts(size: int, parts: int = 1) -> Taint:
 
 
 def elementwise(
-    instruction: Instruction, function: Function, kinds: Sequence[str], taint: Taint | None = None
+    instruction: Instruction,
+    function: Function,
+    kinds: Sequence[str],
+    taint: Taint | None = None,
+    constants: int = 0,
 ) -> Step:
-    """`kinds` has the type of each source operand."""
-    if len(instruction.operands) <= len(kinds):
+    """`kinds` has the type of each source operand. `constants` more follow, which `function` has built in."""
+    if len(instruction.operands) != 1 + len(kinds) + constants:
         raise instruction.unknown()
     sources = [
         instruction.slot(each, kind) for each, kind in zip(instruction.operands[1:], kinds, strict=False)

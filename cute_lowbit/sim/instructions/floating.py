@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from ..decoding import Instruction, Step, decodes
@@ -43,7 +45,8 @@ def _operation(instruction: Instruction, rounding: str) -> tuple[Function, int]:
     """The operation on float64 values, and its number of operands."""
     name = instruction.name
     if name in ("min", "max"):
-        return _extreme(name, bool(instruction.take("NaN"))), 2
+        extreme = _extreme(name, bool(instruction.take("NaN")))
+        return lambda *sources: functools.reduce(extreme, sources), len(instruction.operands) - 1
     # An exact zero sum is negative when rounding down, which negating twice arranges.
     add: Function = (lambda a, b: -sticky_sum(-a, -b)) if rounding == "rm" else sticky_sum
     if name in ("fma", "mad"):

@@ -221,11 +221,14 @@ def _commit(instruction: Instruction) -> Step:
         stream = _stream(warp, mask)
         block, offset = warp.locate(address(warp, mask).item(lanes.first(mask)), remote=True)
         ranks = lanes.indices(read_ranks(warp, mask)).tolist() if multicast else [block.rank]
-        barriers = [warp.mbarrier(warp.peer(rank), offset, asynchronous=True) for rank in ranks]
+        stream.issued += 1
         clock = warp.release()
         join(clock[TMEM_FENCED], warp.tmem_seen)  # A commit includes fence::before_thread_sync.
         clock[:, stream.agent] = stamp(stream.agent, stream.issued)
-        for barrier in barriers:
+        for target in map(warp.peer, ranks):
+            barrier = warp.mbarrier(target, offset, asynchronous=True)
+            # The block may not exit before the arrival has landed.
+            target.shared.history.latest[stream.agent] = stamp(stream.agent, stream.issued, instruction.line)
             warp.cluster.submit(stream, functools.partial(barrier.arrive, 1, clock))
 
     return run
