@@ -15,6 +15,7 @@ class Round:
         self.arrived: set[int] = set()
         self.expected: int | None = None  # in warps; None for all that have not exited
         self.done = False
+        self.votes = 0  # the threads that came to a counting barrier with a true predicate
 
 
 class Rendezvous:

@@ -46,6 +46,29 @@ def _named_barrier(instruction: Instruction) -> Step:
     return run
 
 
+@decodes("bar.red.popc", "barrier.red.popc")
+def _counting_barrier(instruction: Instruction) -> Step:
+    instruction.blocks = True
+    instruction.needs_live_lanes()
+    target, number, vote = instruction.operands
+    result, name = instruction.slot(target), f"barrier {instruction.immediate(number)}"
+    read_vote = instruction.defined(vote, "pred", "the vote")
+
+    def run(warp: Warp, mask: int) -> Wait:
+        barrier = warp.block.barrier(name)
+        current = barrier.arrive(warp.agent, warp.release(), None)
+        current.votes += (lanes.mask_of(read_vote(warp, mask)) & mask).bit_count()
+        wait = _wait_for(warp, barrier, current)
+
+        def finish() -> None:
+            wait.finish()
+            warp.write(result, np.full(32, current.votes, np.uint32), mask)
+
+        return wait._replace(finish=finish)
+
+    return run
+
+
 @decodes("barrier.cluster.arrive")
 def _cluster_arrive(instruction: Instruction) -> Step:
     instruction.needs_live_lanes()
