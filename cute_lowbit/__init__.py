@@ -3,15 +3,22 @@
 from cute_lowbit.layers.bitlinear import BitLinear
 from cute_lowbit.layers.gptq import GPTQLinear
 from cute_lowbit.ops.bitnet import bitlinear_fused_int8xint2, pack_int2, quantize_activations, unpack_int2
+from cute_lowbit.ops.bits import packbits, unpackbits
+from cute_lowbit.ops.bits_segments import segment_packbits
+from cute_lowbit.ops.q4_matrix import Q4Matrix
 from cute_lowbit.sim import SimulationError, simulate
 
 __all__ = [
     "BitLinear",
     "GPTQLinear",
+    "Q4Matrix",
     "SimulationError",
     "bitlinear_fused_int8xint2",
     "pack_int2",
+    "packbits",
     "quantize_activations",
+    "segment_packbits",
     "simulate",
     "unpack_int2",
+    "unpackbits",
 ]

@@ -56,9 +56,8 @@ class Segments(Pack):
 
     def run(self, bits: torch.Tensor) -> torch.Tensor:
         out = torch.empty(self.write_bytes, dtype=torch.uint8, device=self.device)
-        return cases.library().segment_packbits(bits, self.indptr, out=out, output_indptr=self.output_indptr)[
-            0
-        ]
+        cases.library().segment_packbits(bits, self.indptr, out=out, output_indptr=self.output_indptr)
+        return out
 
 
 class Unpack(Pack):
