@@ -30,6 +30,15 @@ class PackedLinear(torch.nn.Module, ABC):
     def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
         """The buffers, from what `_export` returns. They must not share memory with it."""
 
+    def shard(self, kind: str, rank: int, world_size: int, *, group: Any = None) -> Any:
+        """That rank's equal share of the outputs ("column") or of the inputs ("row"), as a new layer.
+
+        Given a process group, a row shard returns the sum over it, which is the whole layer's output.
+        """
+        from cute_lowbit.layers.sharding import shard  # It imports the subclasses.
+
+        return shard(self, kind, rank, world_size, group)
+
     def _hold(self, **tensors: torch.Tensor | None) -> None:
         """Repack and keep. Old buffers are reused where they fit, so that captured graphs stay valid."""
         with torch.no_grad():
