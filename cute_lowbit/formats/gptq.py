@@ -150,12 +150,13 @@ def input_groups(g_idx: torch.Tensor | None, k: int, group_size: int, scales: to
             raise ValueError(
                 f"g_idx holds values from {low} to {high}; wanted 0 to {groups - 1}, the rows of scales"
             )
-        # Old files fill an unused g_idx with zeros. A shard that lies in group 0 has spare rows of scales.
-        if high > 0 or groups != wanted:
+        # Old files fill an unused g_idx with zeros. Only a shard this short can lie wholly in group 0.
+        if high > 0 or k <= group_size:
             return g_idx.long()
     if groups != wanted:
         raise ValueError(
-            f"scales has {groups} rows; wanted {wanted} for K = {k} and group_size {group_size}, or a g_idx"
+            f"scales has {groups} rows; wanted {wanted} for K = {k} and group_size {group_size}, "
+            "or a g_idx that is not all zeros"
         )
     return torch.arange(k, device=scales.device) // (k if group_size == -1 else group_size)
 

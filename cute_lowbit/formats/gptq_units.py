@@ -22,6 +22,7 @@ from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 
 _HALVES = (torch.float16, torch.bfloat16)
 _SET_COUNTS = (1, 2, 4, 8)
+_BANKS = 32
 # Weights that are expanded at once: what a CPU's cache holds, or what keeps a GPU busy.
 _CPU_BAND, _GPU_BAND = 2**19, 2**23
 
@@ -96,9 +97,10 @@ def plan(
     layouts = [Layout(max(bits, 4), s, zero_points, scale_dtype, len(fitting) == 2) for s in _SET_COUNTS]
 
     groups = groups.cpu()
-    ordered, order = groups.sort(stable=True)
-    in_order = torch.equal(ordered, groups)
-    present, sizes = ordered.unique_consecutive(return_counts=True)
+    # Order within a group is free. Sorting it by bank spreads each of the gather's reads over the banks.
+    order = (groups * _BANKS + torch.arange(len(groups), device="cpu") // 2 % _BANKS).argsort(stable=True)
+    in_order = bool((groups.diff() >= 0).all())
+    present, sizes = groups[order].unique_consecutive(return_counts=True)
 
     def cost(layout: Layout) -> tuple[bool, int]:
         sets = int(_sets_of(sizes, layout).sum())
@@ -119,8 +121,10 @@ def _sets_of(sizes: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 def _padded_order(order: torch.Tensor, sizes: torch.Tensor, widths: torch.Tensor) -> torch.Tensor:
     padding = widths - sizes
-    columns = torch.arange(len(order)) + (padding.cumsum(0) - padding).repeat_interleave(sizes)
-    x_map = torch.full((int(widths.sum()),), -1, dtype=torch.int32)
+    columns = torch.arange(len(order), device=order.device) + (padding.cumsum(0) - padding).repeat_interleave(
+        sizes
+    )
+    x_map = order.new_full((int(widths.sum()),), -1, dtype=torch.int32)
     x_map[columns] = order.int()
     return x_map
 

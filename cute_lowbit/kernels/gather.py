@@ -3,6 +3,8 @@
 The map is settled, so both kernels read it while the previous kernel still runs.
 """
 
+from typing import NamedTuple
+
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -26,7 +28,8 @@ class DirectGather:
     It takes no shared memory, which leaves room for the product's blocks to start beside it.
     """
 
-    threads = 128
+    def __init__(self, threads: int = 128) -> None:
+        self.threads = threads
 
     @cute.jit
     def __call__(
@@ -62,15 +65,29 @@ class DirectGather:
         ptx.store("global", target, [_pair(*values)], when=pair < pairs)
 
 
-class StagedGather:
-    """For many tokens: a block copies a few rows to shared memory and picks from there.
+class _Rows(NamedTuple):
+    """A block's tokens, and the ring that they pass through."""
 
-    Global memory sees only whole 16-byte pieces, and a piece of the map serves all of a block's
-    tokens. Each staged row follows a piece of zeros, which is where -1 points. `parts` blocks share
-    the output of the same tokens.
+    x: Int64
+    m: Int32
+    size: Int32
+    """Bytes per token of x."""
+    ring: Int32
+
+    def slot(self, index: Int32 | int) -> Int32:
+        """Each staged row follows a piece of zeros, which is where -1 points."""
+        return self.ring + index * (self.size + _PIECE_BYTES) + _PIECE_BYTES
+
+
+class StagedGather:
+    """For many tokens: rows stream through shared memory, and global memory sees only 16-byte pieces.
+
+    A thread keeps the map of its `pieces` in registers for all of the block's tokens, since the map is
+    twice the size of a row. `workers` blocks share the tokens, and `parts` blocks the output of each.
     """
 
-    threads = 256
+    def __init__(self, pieces: int, stages: int) -> None:
+        self.pieces, self.stages = pieces, stages
 
     @cute.jit
     def __call__(
@@ -81,59 +98,64 @@ class StagedGather:
         m: Int32,
         k: Int32,
         width: Int32,
-        block_tokens: Int32,
+        workers: Int32,
         parts: Int32,
+        threads: Int32,
         dependent_launch: Int32,
         stream: CUstream,
     ) -> None:
-        self.kernel(x, x_map, out, m, 2 * k, width // _PIECE_VALUES, block_tokens, parts).launch(
-            grid=[ceil_div(m, block_tokens), parts],
-            block=[self.threads],
-            smem=block_tokens * (2 * k + _PIECE_BYTES),
+        slots = cutlass.min(ceil_div(m, workers), self.stages)
+        self.kernel(x, x_map, out, m, 2 * k, width // _PIECE_VALUES, slots).launch(
+            grid=[workers, parts],
+            block=[threads],
+            max_number_threads=[1024, 1, 1],
+            smem=slots * (2 * k + _PIECE_BYTES),
             stream=stream,
             **dependent.launch_options(dependent_launch),
         )
 
     @cute.kernel
     def kernel(
-        self,
-        x: Int64,
-        x_map: Int64,
-        out: Int64,
-        m: Int32,
-        row_bytes: Int32,
-        pieces: Int32,
-        block_tokens: Int32,
-        parts: Int32,
+        self, x: Int64, x_map: Int64, out: Int64, m: Int32, row_bytes: Int32, row_pieces: Int32, slots: Int32
     ) -> None:
         dependent.admit_next()
-        thread = Int32(cute.arch.thread_idx()[0])
-        first_token = Int32(cute.arch.block_idx()[0]) * block_tokens
-        tokens = cutlass.min(m - first_token, block_tokens)
-        first_piece = Int32(cute.arch.block_idx()[1]) * self.threads + thread
-        rows, pitch = shared_base() + _PIECE_BYTES, row_bytes + _PIECE_BYTES
-        inputs = self._inputs(x_map, first_piece, pieces)
-        ptx.store("shared", rows + thread * pitch - 4, [Int32(0)], when=thread < tokens)
+        thread, threads = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_dim()[0])
+        worker, workers = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
+        first_piece = Int32(cute.arch.block_idx()[1]) * self.pieces * threads + thread
+        pieces = [first_piece + index * threads for index in range(self.pieces)]
+        inputs = [self._inputs(x_map, cutlass.min(piece, row_pieces - 1)) for piece in pieces]
+        rows = _Rows(x, m, row_bytes, shared_base())
+        ptx.store("shared", rows.slot(thread) - 4, [Int32(0)], when=thread < slots)
         dependent.await_previous()
 
-        for token in cutlass.range(tokens, unroll=1):
-            source = x + Int64(first_token + token) * Int64(row_bytes)
-            for offset in cutlass.range(thread * _PIECE_BYTES, row_bytes, self.threads * _PIECE_BYTES):
-                ptx.copy_async(rows + token * pitch + offset, source + Int64(offset), Boolean(False))
+        ahead = self.stages - 1
+        for stage in cutlass.range_constexpr(ahead):
+            self._fetch(rows, worker + stage * workers, Int32(stage))
+        slot, free = Int32(0), Int32(ahead)
+        for token in cutlass.range(worker, m, workers, unroll=1):
+            cute.arch.cp_async_wait_group(ahead - 1)
+            cute.arch.sync_threads()
+            self._fetch(rows, token + ahead * workers, free)
+            target = out + Int64(token) * Int64(row_pieces) * _PIECE_BYTES
+            for index in cutlass.range_constexpr(self.pieces):
+                words = self._pick(_Rows.slot(rows, slot), inputs[index])
+                address = target + Int64(pieces[index]) * _PIECE_BYTES
+                ptx.store("global", address, words, when=pieces[index] < row_pieces)
+            slot, free = Int32(cutlass.select_(slot == ahead, 0, slot + 1)), slot
+
+    @cute.jit
+    def _fetch(self, rows: _Rows, token: Int32, slot: Int32) -> None:
+        source, target = rows.x + Int64(token) * Int64(rows.size), _Rows.slot(rows, slot)
+        first = Int32(cute.arch.thread_idx()[0]) * _PIECE_BYTES
+        step = Int32(cute.arch.block_dim()[0]) * _PIECE_BYTES
+        if token < rows.m:
+            for offset in cutlass.range(first, rows.size, step, unroll=1):
+                ptx.copy_async(target + offset, source + Int64(offset), Boolean(False))
         cute.arch.cp_async_commit_group()
-        cute.arch.cp_async_wait_group(0)
-        cute.arch.sync_threads()
 
-        for piece in cutlass.range(first_piece, pieces, parts * self.threads, unroll=1):
-            upcoming = self._inputs(x_map, piece + parts * self.threads, pieces)
-            for token in cutlass.range(tokens, unroll=1):
-                target = out + (Int64(first_token + token) * Int64(pieces) + Int64(piece)) * _PIECE_BYTES
-                ptx.store("global", target, self._pick(rows + token * pitch, inputs))
-            inputs = upcoming
-
-    def _inputs(self, x_map: Int64, piece: Int32, pieces: Int32) -> list[Int32]:
+    def _inputs(self, x_map: Int64, piece: Int32) -> list[Int32]:
         address = x_map + Int64(piece) * (4 * _PIECE_VALUES)
-        return [i for half in (0, 16) for i in ptx.load("global", address + half, 4, when=piece < pieces)]
+        return [index for half in (0, 16) for index in ptx.load("global", address + half, 4)]
 
     def _pick(self, row: Int32, inputs: list[Int32]) -> list[Int32]:
         values = [ptx.load_narrow("shared", row + 2 * index, 16) for index in inputs]

@@ -16,7 +16,9 @@ _POWER, _MINUS_POWER_AND_ONE = 0x6400, 0xE401
 
 
 def _item() -> Int32:
-    return Int32(cute.arch.block_idx()[0]) * _THREADS + Int32(cute.arch.thread_idx()[0])
+    return Int32(cute.arch.block_idx()[0]) * Int32(cute.arch.block_dim()[0]) + Int32(
+        cute.arch.thread_idx()[0]
+    )
 
 
 def _eight_words(base: Int64, index: Int32) -> list[Int32]:
@@ -67,9 +69,12 @@ class MakeSequential:
 class Reconstruct:
     """A thread expands 8 x 8 weights, so that a warp stores 512 bytes in a row, eight times.
 
-    All inputs are settled, and are fetched while the previous kernel still runs. `groups` holds each
-    row's group, in ascending order.
+    `groups` holds each row's group, in ascending order. Codes are drawn into L2 while the previous kernel
+    still runs, which is safe even if that kernel writes them.
     """
+
+    def __init__(self, threads: int = _THREADS, prefetch: bool = True, stores: str = "global") -> None:
+        self.threads, self.prefetch, self.stores = threads, prefetch, stores
 
     @cute.jit
     def __call__(
@@ -86,8 +91,8 @@ class Reconstruct:
     ) -> None:
         items = rows * (n // 8)
         self.kernel(qweight, qzeros, scales, groups, out, items, n // 8).launch(
-            grid=[ceil_div(items, _THREADS)],
-            block=[_THREADS],
+            grid=[ceil_div(items, self.threads)],
+            block=[self.threads],
             stream=stream,
             **dependent.launch_options(dependent_launch),
         )
@@ -105,26 +110,28 @@ class Reconstruct:
     ) -> None:
         dependent.admit_next()
         item = cutlass.min(_item(), items - 1)
-        words = _eight_words(qweight, item)
+        if cutlass.const_expr(self.prefetch):
+            ptx.emit("prefetch.global.L2 [$0]", [], qweight + Int64(item) * 32)
         row, piece = ptx.divide(item, row_items)
+        dependent.await_previous()
+
+        words = _eight_words(qweight, item)
         groups = groups + Int64(row) * (4 * _WORD_CODES)
         first = ptx.load("global", groups)[0]
         last = ptx.load("global", groups + 4 * (_WORD_CODES - 1))[0]
         shared = self._group(qzeros, scales, first * row_items + piece)
         pitch = Int64(row_items) * 16
         out = out + Int64(row) * _WORD_CODES * pitch + Int64(piece) * 16
-        dependent.await_previous()
-
         if _item() < items:
             if first == last:
                 for place in cutlass.range_constexpr(_WORD_CODES):
-                    ptx.store("global", out + pitch * place, self._weights(words, place, *shared))
+                    ptx.store(self.stores, out + pitch * place, self._weights(words, place, *shared))
             else:
                 for inner in cutlass.range(_WORD_CODES, unroll=1):
                     group = ptx.load("global", groups + Int64(inner) * 4)[0]
                     own = self._group(qzeros, scales, group * row_items + piece)
                     lowered = [ptx.shift_right(word, 4 * inner) for word in words]
-                    ptx.store("global", out + pitch * Int64(inner), self._weights(lowered, 0, *own))
+                    ptx.store(self.stores, out + pitch * Int64(inner), self._weights(lowered, 0, *own))
 
     def _group(self, qzeros: Int64, scales: Int64, index: Int32) -> tuple[Int32, list[Int32]]:
         """The zeros and scales of eight features."""

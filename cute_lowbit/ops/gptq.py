@@ -1,29 +1,20 @@
-"""GPTQ's operations: the fused product with its gather, and ExLlama's reordering and expansion."""
+"""GPTQ's fused product, and the checks on a checkpoint's tensors."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 
-from cute_lowbit.formats import gptq, gptq_units
+from cute_lowbit.formats import gptq_units
 from cute_lowbit.formats.encoding import UNIT_ROWS
 from cute_lowbit.formats.gptq_units import Layout
 from cute_lowbit.kernels.geometry import ceil_div
 from cute_lowbit.ops import checks
 from cute_lowbit.ops.checks import dense
 from cute_lowbit.ops.registry import operator
-from cute_lowbit.runtime import gemm, settings, tiles
-from cute_lowbit.runtime.devices import Device, Unavailable, device_for, fall_back
-from cute_lowbit.runtime.launch import launcher
-from cute_lowbit.runtime.recipe import Recipe
-
-_DIRECT_GATHER, _STAGED_GATHER = Recipe("gather.DirectGather"), Recipe("gather.StagedGather")
-# The direct gather moves a 32-byte sector for each value, which is cheap only while they are few.
-_DIRECT_GATHER_VALUES = 2**17
-# Staging blocks hide each other's latency, so an SM should hold several.
-_STAGED_BLOCKS_PER_SM = 4
-_STAGED_TOKENS = 4
+from cute_lowbit.runtime import gemm
+from cute_lowbit.runtime.devices import Unavailable, device_for, fall_back
+from cute_lowbit.runtime.gather import gather
 
 
 def check_tensors(
@@ -56,7 +47,8 @@ def check_tensors(
         checks.tensor("g_idx", g_idx, (torch.int32, torch.int64))
         if g_idx.shape != (k,):
             raise ValueError(
-                f"g_idx has shape {list(g_idx.shape)}; wanted [{k}] for {rows} rows of qweight and bits = {bits}"
+                f"g_idx has shape {list(g_idx.shape)}; wanted [{k}] "
+                f"for {rows} rows of qweight and bits = {bits}"
             )
     checks.same_device("qweight", qweight, qzeros=qzeros, scales=scales, g_idx=g_idx)
     if qweight.is_meta:
@@ -125,64 +117,3 @@ def _by_reference(
     x = x.reshape(-1, x.shape[-1])
     gathered = x if x_map is None else gptq_units.gather(x, x_map)
     gptq_units.product(gathered, weights, layout, bias, out.view(len(x), -1))
-
-
-def gather(device: Device, x: torch.Tensor, x_map: torch.Tensor) -> torch.Tensor:
-    """[M, len(x_map)] from dense 16-bit `x`. Both widths are multiples of 8."""
-    k, width = x.shape[-1], x_map.shape[0]
-    m = x.numel() // k
-    out = x.new_empty((m, width))
-    recipe, shape = _gather_plan(device, m, k, width)
-    launcher(recipe, device)((x, x_map, out), (m, k, width, *shape, int(settings.dependent_launch)))
-    return out
-
-
-@lru_cache(maxsize=4096)
-def _gather_plan(device: Device, m: int, k: int, width: int) -> tuple[Recipe, tuple[int, ...]]:
-    staged_rows = device.shared_bytes // (2 * k + 16)
-    if m == 1 or (m * width <= _DIRECT_GATHER_VALUES and m <= 64) or not staged_rows:
-        return _DIRECT_GATHER, ()
-    tokens = min(staged_rows, m // device.sm_count) // _STAGED_BLOCKS_PER_SM
-    # With fewer tokens than SMs, several blocks stage the same row and each writes a part.
-    parts = min(device.sm_count // m, ceil_div(width, 2048))
-    return _STAGED_GATHER, (min(max(tokens, 1), _STAGED_TOKENS), max(parts, 1))
-
-
-def _ran(kernel: str, backend: str, tensors: Sequence[torch.Tensor]) -> bool:
-    """Launch a kernel whose first tensor is `qweight`, unless the work falls to the reference."""
-    device = device_for(tensors[0], backend)
-    if device is None:
-        return False
-    try:
-        tiles.check_mainloop(device, backend, torch.float16)
-        launch = launcher(Recipe(f"q4_matrix.{kernel}"), device)
-    except Unavailable as reason:
-        fall_back(reason, backend)
-        return False
-    launch(tensors, (*tensors[0].shape, int(settings.dependent_launch)))
-    return True
-
-
-@operator(lambda qweight, x_map, backend: qweight.new_empty(qweight.shape))
-def q4_make_sequential(qweight: torch.Tensor, x_map: torch.Tensor, backend: str) -> torch.Tensor:
-    out = qweight.new_empty(qweight.shape)
-    if _ran("MakeSequential", backend, (dense(qweight), dense(x_map), out)):
-        return out
-    return gptq.make_sequential(qweight, x_map)
-
-
-@operator(lambda *arguments: None, mutates=("out",))
-def q4_reconstruct(
-    qweight: torch.Tensor,
-    qzeros: torch.Tensor,
-    scales: torch.Tensor,
-    groups: torch.Tensor,
-    out: torch.Tensor,
-    backend: str,
-) -> None:
-    """All but `out` are dense and settled."""
-    target = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else out.new_empty(out.shape)
-    if not _ran("Reconstruct", backend, (qweight, qzeros, scales, groups, target)):
-        target = gptq.reconstruct(qweight, qzeros, scales, groups)
-    if target is not out:
-        out.copy_(target)

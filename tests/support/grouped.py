@@ -55,7 +55,7 @@ def checkpoint(
 ):
     size = k if group_size == -1 else group_size
     shape, middle = (-(-k // size), n), 2 ** (bits - 1)
-    zeros = torch.full(shape, middle) if sym else torch.randint(version == 1, 2**bits, shape)
+    zeros = torch.full(shape, middle) if sym else torch.randint(int(version == 1), 2**bits, shape)
     return Checkpoint(
         codes=torch.randint(2**bits, (k, n)).numpy(),
         zeros=zeros.numpy(),
