@@ -104,10 +104,13 @@ def status(record: Record) -> int:
     return int(any(result.failed for results in record.cells.values() for result in results.values()))
 
 
+def parse_shapes(values: list[str]) -> list[tuple[int, int]]:
+    """K is 0 where only a count of elements was given."""
+    return [(int(n), int(k or 0)) for n, k in _parse("--shapes", values, r"(\d+)(?:[xX](\d+))?", "NxK")]
+
+
 def _plan(args: argparse.Namespace, rivals: Rivals) -> Plan:
-    shapes = [
-        (int(n), int(k or 0)) for n, k in _parse("--shapes", args.shapes, r"(\d+)(?:[xX](\d+))?", "NxK")
-    ]
+    shapes = parse_shapes(args.shapes)
     ms = [int(m) for (m,) in _parse("--ms", args.ms, r"(\d+)", "a whole number")]
     bitgemm = args.bitgemm or original.source()
     if bitgemm is not None and not bitgemm.is_file():

@@ -71,7 +71,7 @@ def write(path: Path, content: bytes) -> Path:
     return path
 
 
-def _keep(name: str, content: bytes) -> Path:
+def keep(name: str, content: bytes) -> Path:
     folder = settings.cache_dir()
     try:
         return write(folder / name, content)
@@ -97,4 +97,4 @@ def compiled(recipe: Recipe, target: str, sm_count: int) -> tuple[Path, Path]:
     from cute_lowbit.runtime.compiler import compile_kernel
 
     result = compile_kernel(recipe, target, key)
-    return _keep(f"{key}.o", result.host_object), _keep(f"{key}.ptx", result.ptx.encode())
+    return keep(f"{key}.o", result.host_object), keep(f"{key}.ptx", result.ptx.encode())

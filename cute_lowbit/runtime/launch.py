@@ -9,6 +9,7 @@ import torch
 
 from cute_lowbit import sim
 from cute_lowbit.runtime import cache as disk
+from cute_lowbit.runtime import linker
 from cute_lowbit.runtime.devices import REHEARSED, SIMULATED, Device, check_target
 from cute_lowbit.runtime.recipe import Recipe, cuda_major
 
@@ -32,18 +33,22 @@ def launcher(recipe: Recipe, device: Device) -> Launcher:
 
 
 def host_function(recipe: Recipe, device: Device) -> Callable[..., None]:
-    """A library from `cute-lowbit build` needs no DSL; an object file is linked by the DSL."""
+    """A library loads without the DSL. Where none can be linked, the DSL links the object in memory."""
     key = recipe.key(device.target)
-    if library := disk.find(f"{key}.so"):
-        import tvm_ffi
+    library = disk.find(f"{key}.so")
+    if library is None:
+        host_object, _ = disk.compiled(recipe, device.target, device.sm_count)
+        try:
+            library = disk.keep(f"{key}.so", linker.link(host_object))
+        except linker.LinkError:
+            from cute_lowbit.runtime.compiler import load_object
 
-        # The library leaves the CUDA runtime's symbols open, to share the copy that PyTorch loaded.
-        ctypes.CDLL(f"libcudart.so.{cuda_major()}", ctypes.RTLD_GLOBAL)
-        return tvm_ffi.load_module(str(library))[key]
-    host_object, _ = disk.compiled(recipe, device.target, device.sm_count)
-    from cute_lowbit.runtime.compiler import load_object
+            return load_object(host_object, key)
+    import tvm_ffi
 
-    return load_object(host_object, key)
+    # The library leaves the CUDA runtime's symbols open, to share the copy that PyTorch loaded.
+    ctypes.CDLL(f"libcudart.so.{cuda_major()}", ctypes.RTLD_GLOBAL)
+    return tvm_ffi.load_module(str(library))[key]
 
 
 def _on_gpu(function: Callable[..., None], ordinal: int) -> Launcher:
