@@ -4,20 +4,22 @@ A layer gets a short menu of tiles, from its shape and the SM count, and every M
 That bounds what one layer compiles.
 """
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 
 from cute_lowbit.formats.encoding import Encoding
 from cute_lowbit.kernels.geometry import MmaTile, WgmmaTile
-from cute_lowbit.runtime import mma_tiles, wgmma_tiles
-from cute_lowbit.runtime.devices import Device, Unavailable, check_target
+from cute_lowbit.kernels.tcgen05_geometry import Tcgen05Tile
+from cute_lowbit.runtime import mma_tiles, tcgen05_tiles, wgmma_tiles
+from cute_lowbit.runtime.devices import TARGETS, Device, Unavailable, check_target
 from cute_lowbit.runtime.recipe import Recipe
+from descriptors import targets_for
 
-Tile = MmaTile | WgmmaTile
-_KERNELS = {MmaTile: "mma.MmaGemm", WgmmaTile: "wgmma.WgmmaGemm"}
+Tile = MmaTile | WgmmaTile | Tcgen05Tile
+_KERNELS = {MmaTile: "mma.MmaGemm", WgmmaTile: "wgmma.WgmmaGemm", Tcgen05Tile: "tcgen05.Tcgen05Gemm"}
 # Each module has `menu(device, encoding, n, k)` and `choose(menu, device, encoding, m, n, k)`.
-_RULES = {"mma": mma_tiles, "wgmma": wgmma_tiles}
+_RULES = {"mma": mma_tiles, "wgmma": wgmma_tiles, "tcgen05": tcgen05_tiles}
 
 
 def recipe(encoding: Encoding, tile: Tile) -> Recipe:
@@ -31,18 +33,29 @@ def check_mainloop(device: Device, backend: str, operand: torch.dtype) -> None:
         raise Unavailable(f"backend 'wgmma' needs sm_90a (Hopper), and this is {device.target}")
     if backend == "wmma":
         raise Unavailable("backend 'wmma' multiplies only BitNet weights, on a real GPU")
-    if backend == "tcgen05":
-        raise Unavailable(f"backend 'tcgen05' has no {operand} kernel for {device.target}")
+    if backend == "tcgen05" and device.target not in _tcgen05_targets(operand):
+        raise Unavailable(
+            f"backend 'tcgen05' multiplies {operand} only on {', '.join(_tcgen05_targets(operand))}, "
+            f"and this is {device.target}"
+        )
 
 
-def _large_mainloop(device: Device) -> str:
-    return "wgmma" if device.target == "sm_90a" else "mma"
+@cache
+def _tcgen05_targets(operand: torch.dtype) -> list[str]:
+    return [target for target in targets_for("i8" if operand == torch.int8 else "f16") if target in TARGETS]
+
+
+def large_mainloop(device: Device, operand: torch.dtype) -> str:
+    """What `auto` takes beyond a few tokens."""
+    if device.target == "sm_90a":
+        return "wgmma"
+    return "tcgen05" if device.target in _tcgen05_targets(operand) else "mma"
 
 
 @lru_cache(maxsize=1024)
 def menu(device: Device, backend: str, encoding: Encoding, n: int, k: int) -> tuple[Tile, ...]:
     check_mainloop(device, backend, encoding.operand)
-    mainloop = _large_mainloop(device) if backend == "auto" else backend
+    mainloop = large_mainloop(device, encoding.operand) if backend == "auto" else backend
     tiles = _RULES[mainloop].menu(device, encoding, n, k)
     if backend == "auto" and mainloop != "mma":
         return (*mma_tiles.streaming(device, encoding, n, k), *tiles)
@@ -54,5 +67,5 @@ def choose(device: Device, backend: str, encoding: Encoding, m: int, n: int, k: 
     small = [tile for tile in tiles if isinstance(tile, MmaTile)]
     if len(small) == len(tiles) or (small and m <= small[-1].tokens):
         return mma_tiles.choose(small, device, encoding, m, n, k)
-    mainloop = _large_mainloop(device) if backend == "auto" else backend
+    mainloop = large_mainloop(device, encoding.operand) if backend == "auto" else backend
     return _RULES[mainloop].choose(tiles[len(small) :], device, encoding, m, n, k)

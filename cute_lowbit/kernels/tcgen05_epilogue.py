@@ -1,0 +1,147 @@
+"""The warps of the `tcgen05` mainloop that take sums out of tensor memory.
+
+`tcgen05.ld.16x256b` yields the fragments that `mma.sync` leaves, so the other mainloops' ways out serve.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from cute_lowbit.formats.encoding import UNIT_ROWS
+from cute_lowbit.kernels import dependent, ptx, tensor_memory
+from cute_lowbit.kernels.epilogue import Epilogue
+from cute_lowbit.kernels.gemm import Gemm, Problem
+from cute_lowbit.kernels.geometry import WARP, WARPGROUP
+from cute_lowbit.kernels.pipeline import Cursor, Schedule
+from cute_lowbit.kernels.rounds import Rounds
+from cute_lowbit.kernels.tcgen05_geometry import LANES, ROUND_TOKENS
+from cute_lowbit.kernels.tensor_memory import Barriers, at_lane
+
+_BARRIER = 1
+
+
+class Outlet(NamedTuple):
+    """The epilogue's shared memory."""
+
+    staging: Int32
+    side: Int32
+
+
+class _Job(NamedTuple):
+    """One thread's view of a finished tile."""
+
+    thread: Int32
+    outlet: Outlet
+    sums: Int32
+    """The accumulator, at the first lane of this thread's warp."""
+    corner: tuple[Int32, Int32]
+    tokens: Int32
+    """How many of the tile's are inside the output."""
+
+
+def _sync() -> None:
+    cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=WARPGROUP)
+
+
+class TensorMemoryEpilogue:
+    """For the block's first four warps."""
+
+    def __init__(self, gemm: Gemm) -> None:
+        self.gemm, self.tile = gemm, gemm.tile
+        tokens, split = self.tile.tokens, self.tile.split
+        self.epilogue = Epilogue(gemm, WARPGROUP, tokens, LANES, tokens if split > 1 else ROUND_TOKENS, split)
+        self.rounds = Rounds.for_each_output(gemm, self.epilogue, ROUND_TOKENS)
+
+    @cute.jit
+    def run(
+        self,
+        problem: Problem,
+        schedule: Schedule,
+        sums: Barriers,
+        outlet: Outlet,
+        memory: Int32,
+        thread: Int32,
+    ) -> None:
+        tile = self.tile
+        dependent.await_previous()
+        cursor = Cursor.start()
+        for index in cutlass.range(Schedule.first(self.gemm), schedule.tiles, schedule.workers, unroll=1):
+            corner = Schedule.corner(schedule, self.gemm, index)
+            self.epilogue.publish(problem, self.epilogue.fetch(problem, thread, *corner), outlet.side, thread)
+            address = memory + cursor.slot * tile.tokens + at_lane(thread & -WARP)
+            job = _Job(thread, outlet, address, corner, cutlass.min(problem.m - corner[0], tile.tokens))
+            if cutlass.const_expr(tile.split > 1):
+                tensor_memory.await_signal(sums.full, cursor.slot, cursor.phase)
+                self._stage_all(job)
+                # Freed before the cluster meets, since its other blocks may be waiting for tensor memory.
+                tensor_memory.signal(sums.free, cursor.slot, thread & 31)
+                self._finish_in_cluster(problem, job)
+            else:
+                _sync()
+                tensor_memory.await_signal(sums.full, cursor.slot, cursor.phase)
+                self._finish(self.rounds, problem, job)
+                tensor_memory.signal(sums.free, cursor.slot, thread & 31)
+            cursor = Cursor.after(cursor, tile.accumulators)
+
+    def _load_round(self, job: _Job, start: Int32) -> list:
+        """As [16 features][8 tokens][4 sums]."""
+        addresses = [job.sums + start + at_lane(lane) for lane in range(0, WARP, UNIT_ROWS)]
+        fragments = [
+            tensor_memory.load_fragments(a, ROUND_TOKENS // 8, self.gemm.sum_type) for a in addresses
+        ]
+        tensor_memory.await_loads()
+        return fragments
+
+    def _stage_round(self, job: _Job, start: Int32, staging: Int32) -> None:
+        patch = staging + 4 * (job.thread & -WARP)
+        for row, fragments in enumerate(self._load_round(job, start)):
+            for group, fragment in enumerate(fragments):
+                corner = patch + (8 * group * self.epilogue.pitch + 4 * UNIT_ROWS * row)
+                self.epilogue.stage(corner, job.thread & 31, fragment)
+
+    @cute.jit
+    def _finish(self, ways: cutlass.Constexpr, problem: Problem, job: _Job) -> None:
+        """By the first of the short `ways` that will do."""
+        if cutlass.const_expr(not ways):
+            self._finish_staged(problem, job)
+        elif Rounds.suffice(ways[0], problem, job.outlet.side, job.thread):
+            self._finish_in_registers(ways[0], problem, job)
+        else:
+            self._finish(ways[1:], problem, job)
+
+    @cute.jit
+    def _finish_in_registers(self, rounds: cutlass.Constexpr, problem: Problem, job: _Job) -> None:
+        patch = rounds.open(problem, job.outlet.side, job.outlet.staging, job.thread, job.corner)
+        for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
+            index = ptx.quotient(start, ROUND_TOKENS)
+            Rounds.finish(rounds, problem, patch, self._load_round(job, start), index, _sync)
+
+    @cute.jit
+    def _finish_staged(self, problem: Problem, job: _Job) -> None:
+        staging, side = job.outlet
+        for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
+            self._stage_round(job, start, staging)
+            _sync()
+            extent = (cutlass.min(job.tokens - start, ROUND_TOKENS), problem.n - job.corner[1])
+            self.epilogue.drain(problem, [staging], "shared", side, job.thread, job.corner, extent, start)
+            _sync()
+
+    @cute.jit
+    def _stage_all(self, job: _Job) -> None:
+        """The last MMA is done, so nothing uses the rings that this overwrites."""
+        for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
+            self._stage_round(job, start, job.outlet.staging + start * self.epilogue.pitch)
+
+    def _finish_in_cluster(self, problem: Problem, job: _Job) -> None:
+        """The other warps have left by now or are about to, and a cluster barrier does not wait for those."""
+        staging, side = job.outlet
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+        parts = [ptx.address_in_block(staging, rank) for rank in range(self.tile.split)]
+        extent, rank = (job.tokens, problem.n - job.corner[1]), Schedule.rank(self.gemm)
+        self.epilogue.drain(problem, parts, "shared::cluster", side, job.thread, job.corner, extent, 0, rank)
+        # A block's shared memory has to outlive the others' reads of it.
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
