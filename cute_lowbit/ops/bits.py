@@ -12,7 +12,7 @@ from cute_lowbit.ops.registry import operator
 from cute_lowbit.runtime import bits as kernels
 from cute_lowbit.runtime.devices import Device, Unavailable, check_backend, device_for, fall_back
 
-BYTES = (torch.uint8,)
+_BYTES = (torch.uint8,)
 _WHOLE_NUMBERS = (
     *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
     *(torch.int8, torch.int16, torch.int32, torch.int64),
@@ -39,8 +39,7 @@ def packbits(
     if out is None:
         out = x.new_empty(shape, dtype=torch.uint8)
     else:
-        checks.tensor("out", out, BYTES)
-        checks.same_device("x", x, out=out)
+        check_out(out, x)
         if list(out.shape) != shape:
             raise ValueError(f"out has shape {list(out.shape)}; wanted {shape}")
     pack_bits(x, out, axis, big, backend)
@@ -60,7 +59,7 @@ def unpackbits(
     `count` keeps that many, padded with zeros if there are fewer. A negative one drops that many.
     """
     big, backend = is_big(bitorder), check_backend(backend)
-    checks.tensor("y", y, BYTES)
+    checks.tensor("y", y, _BYTES)
     y, axis = _along(y, axis)
     length = 8 * y.shape[axis]
     if count is not None:
@@ -88,6 +87,13 @@ def elements(x: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"x has dtype {x.dtype}; wanted bool, an integer or a float")
     # The 8-bit floats disagree on which codes are zero, and bfloat16 holds them all.
     return x.detach().to(torch.bfloat16 if x.dtype.itemsize == 1 else x.dtype)
+
+
+def check_out(out: torch.Tensor, x: torch.Tensor, dims: int | None = None) -> None:
+    checks.tensor("out", out, _BYTES, dims)
+    checks.same_device("x", x, out=out)
+    if not out.is_contiguous() and any(out.stride(i) == 0 and out.shape[i] > 1 for i in range(out.dim())):
+        raise ValueError(f"out has strides {list(out.stride())}; wanted each byte to have its own memory")
 
 
 def _integer(name: str, value: Any) -> int:

@@ -6,7 +6,7 @@ import torch
 
 from cute_lowbit.formats import bits
 from cute_lowbit.ops import checks
-from cute_lowbit.ops.bits import BYTES, elements, is_big, is_writable, nothing, ran
+from cute_lowbit.ops.bits import check_out, elements, is_big, is_writable, nothing, ran
 from cute_lowbit.ops.registry import operator
 from cute_lowbit.runtime import bits as kernels
 from cute_lowbit.runtime.devices import Device, check_backend
@@ -35,8 +35,7 @@ def segment_packbits(
     if not 0 <= indptr.shape[0] - 1 <= kernels.MAX_SEGMENTS:
         raise ValueError(f"indptr has {len(indptr)} entries; wanted 1 to {kernels.MAX_SEGMENTS + 1}")
     if out is not None:
-        checks.tensor("out", out, BYTES, dims=1)
-        checks.same_device("x", x, out=out)
+        check_out(out, x, dims=1)
     if output_indptr is not None:
         checks.tensor("output_indptr", output_indptr, _OFFSETS, dims=1)
         if output_indptr.shape != indptr.shape:

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def running(machine):
+    with machine.running():
+        yield
