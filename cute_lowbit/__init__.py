@@ -1,5 +1,6 @@
 """Low-bit LLM weights, multiplied without being expanded in memory."""
 
+from cute_lowbit.checkpoints import from_pretrained
 from cute_lowbit.layers.bitlinear import BitLinear
 from cute_lowbit.layers.gptq import GPTQLinear
 from cute_lowbit.ops.bitnet import bitlinear_fused_int8xint2, pack_int2, quantize_activations, unpack_int2
@@ -14,6 +15,7 @@ __all__ = [
     "Q4Matrix",
     "SimulationError",
     "bitlinear_fused_int8xint2",
+    "from_pretrained",
     "pack_int2",
     "packbits",
     "quantize_activations",

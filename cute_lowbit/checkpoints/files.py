@@ -1,0 +1,174 @@
+"""Finding a checkpoint's files, and reading its tensors one at a time."""
+
+import json
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import torch
+
+HUB_OPTIONS = ("subfolder", "revision", "cache_dir", "token", "local_files_only", "force_download")
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_PICKLES = (".bin", ".pt", ".pth")
+_WEIGHT_SUFFIXES = (".safetensors", *_PICKLES)
+_TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state")
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+
+
+def locate(source: str | os.PathLike[str], subfolder: str = "", weights: bool = True, **options: Any) -> Path:
+    """The folder itself, or a download of that hub repository. Pickles are fetched only as a last resort."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path / subfolder
+    if path.exists():
+        raise NotADirectoryError(f"{path} is a file; wanted the folder that holds config.json")
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        raise FileNotFoundError(f"{source} is neither a folder nor a hub id such as 'owner/model'")
+
+    def download(*patterns: str) -> Path:
+        wanted = [f"{subfolder}/{pattern}".lstrip("/") for pattern in patterns]
+        deeper = f"{subfolder}/*/*".lstrip("/")
+        snapshot = huggingface_hub.snapshot_download(
+            source, allow_patterns=wanted, ignore_patterns=deeper, **options
+        )
+        return Path(str(snapshot), subfolder)
+
+    try:
+        folder = download(*SMALL_FILES, *["*.safetensors"] * weights)
+        if weights and not any(folder.glob("*.safetensors")):
+            download(*(f"*{suffix}" for suffix in _PICKLES))
+    except OSError as error:
+        raise FileNotFoundError(f"{source} is not a folder, and the hub did not give it: {error}") from error
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Takes UTF-8, 16 or 32, with or without a byte order mark."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds a {type(content).__name__}; wanted a JSON object")
+    return content
+
+
+class Tensors:
+    """The tensors of one file or of several shards. Nothing is read until it is asked for."""
+
+    def __init__(self, folder: Path, base_name: str | None = None) -> None:
+        self.path = _find_weights(folder, base_name)
+        self._sources: dict[str, tuple[Path, Callable[[str], torch.Tensor]]] = {}
+        listed = _weight_map(self.path) if self.path.suffix == ".json" else {}
+        for path in sorted(set(listed.values())) or [self.path]:
+            if not path.is_file():
+                held = next((f", which holds {name}," for name in listed if listed[name] == path), "")
+                raise FileNotFoundError(f"{path}{held} is missing")
+            names, read = _open_pickle(path) if path.suffix in _PICKLES else _open_safetensors(path)
+            self._sources |= {name: (path, read) for name in names if listed.get(name, path) == path}
+        for name in sorted(listed.keys() - self._sources.keys()):
+            raise ValueError(f"{listed[name]} lacks the tensor {name}, which {self.path.name} places there")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sources
+
+    def names(self) -> list[str]:
+        return list(self._sources)
+
+    def file_of(self, name: str) -> Path:
+        return self._sources[name][0] if name in self else self.path
+
+    def error(self, name: str, problem: str) -> ValueError:
+        return ValueError(f"{self.file_of(name)}: {name} {problem}")
+
+    def read(
+        self, name: str, shapes: Sequence[Sequence[int]] = (), dtypes: Sequence[torch.dtype] = ()
+    ) -> torch.Tensor:
+        """A tensor of one of those shapes and dtypes, where any are given."""
+        if name not in self:
+            raise self.error(name, "is missing")
+        try:
+            tensor = self._sources[name][1](name)
+        except safetensors.SafetensorError as error:
+            raise self.error(name, f"can't be read: {error}") from error
+        if shapes and list(tensor.shape) not in map(list, shapes):
+            wanted = " or ".join(str(list(shape)) for shape in shapes)
+            raise self.error(name, f"has shape {list(tensor.shape)}; wanted {wanted}")
+        if dtypes and tensor.dtype not in dtypes:
+            raise self.error(name, f"has dtype {tensor.dtype}; wanted {' or '.join(map(str, dtypes))}")
+        return tensor
+
+
+def _find_weights(folder: Path, base_name: str | None) -> Path:
+    for suffix in _WEIGHT_SUFFIXES:
+        for stem in filter(None, (base_name, "model", "pytorch_model")):
+            for name in (f"{Path(stem).name}{suffix}", f"{Path(stem).name}{suffix}.index.json"):
+                if os.path.lexists(folder / name):
+                    return folder / name
+    for suffix in _WEIGHT_SUFFIXES:
+        found = sorted(folder.glob(f"*{suffix}.index.json")) or sorted(folder.glob(f"*{suffix}"))
+        found = [path for path in found if not path.name.startswith((".", *_TRAINING_STATE))]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise ValueError(
+                f"{folder} holds {', '.join(path.name for path in found)}; wanted one of them alone, "
+                f"or model{suffix}.index.json if they are shards"
+            )
+    raise FileNotFoundError(f"{folder} holds no model.safetensors, nor any other file of weights")
+
+
+def _weight_map(index: Path) -> dict[str, Path]:
+    listed = read_json(index).get("weight_map")
+    if not listed or not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
+        raise ValueError(f"{index} has no weight_map from tensors to their files")
+    return {name: index.parent / file for name, file in listed.items()}
+
+
+def _open_safetensors(path: Path) -> tuple[list[str], Callable[[str], torch.Tensor]]:
+    try:
+        # Mapped pages would stay resident beside their repacked copies.
+        file = safetensors.safe_open(path, framework="pt", backend="pread")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} {_damage(path) or f'is not a safetensors file: {error}'}") from error
+    return list(file.keys()), file.get_tensor
+
+
+def _damage(path: Path) -> str | None:
+    """What the safetensors library does not say: which tensor was cut short."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(8)
+        if start == b"version ":
+            return "is a Git LFS pointer; run `git lfs pull` to get the weights"
+        header_size = int.from_bytes(start, "little")
+        if 8 + header_size > size:
+            return f"is truncated or not a safetensors file: its {size} bytes end before its header does"
+        try:
+            header = json.loads(file.read(header_size))
+            ends = sorted((v["data_offsets"][1], k) for k, v in header.items() if k != "__metadata__")
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+    cut = [name for end, name in ends if 8 + header_size + end > size]
+    return f"is truncated: it ends before the end of {cut[0]}" if cut else None
+
+
+def _open_pickle(path: Path) -> tuple[list[str], Callable[[str], torch.Tensor]]:
+    try:
+        held = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        raise ValueError(
+            f"{path} is truncated, or holds objects other than tensors, which are never unpickled"
+        ) from error
+    if not isinstance(held, dict) or not all(isinstance(value, torch.Tensor) for value in held.values()):
+        raise ValueError(f"{path} does not hold a dictionary of tensors")
+    return list(held), lambda name: held.pop(name).detach().clone()

@@ -1,0 +1,176 @@
+"""Tensor parallelism: which part of a model each process holds.
+
+Attention is split by key/value heads, the MLP by its hidden features, and the embedding and output head
+by vocabulary. Shares may be uneven, so five heads go over two processes.
+"""
+
+import math
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from cute_lowbit.checkpoints.checkpoint import Checkpoint
+from cute_lowbit.checkpoints.qtip import Qtip
+from cute_lowbit.formats.encoding import UNIT_K
+from cute_lowbit.layers import sharding
+from cute_lowbit.layers.sharding_formats import take_columns
+
+_PROJECTIONS = {
+    *(f"self_attn.{letter}_proj" for letter in "qkvo"),
+    *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
+}
+# BitNet's norms over the features that are split.
+_INNER_NORMS = {"self_attn.attn_sub_norm": "self_attn.o_proj", "mlp.ffn_sub_norm": "mlp.down_proj"}
+_PER_HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+
+
+def place(device: torch.device | None, tensor_parallel: Any) -> tuple[torch.device, Any]:
+    """This process's device, and the group that shares the model, if one does."""
+    is_group = dist.is_available() and isinstance(tensor_parallel, dist.ProcessGroup)
+    if not is_group and tensor_parallel not in (None, True, False):
+        raise TypeError(f"tensor_parallel is {tensor_parallel!r}; wanted True, False or a process group")
+    started = dist.is_available() and dist.is_initialized()
+    size = dist.get_world_size() if started else int(os.environ.get("WORLD_SIZE") or 1)
+    if tensor_parallel is False or size == 1:
+        return device or torch.device("cpu"), None
+    if device is None:
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        torch.cuda.set_device(device)
+    if not started:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device, tensor_parallel if is_group else dist.group.WORLD
+
+
+def share(count: int, rank: int, size: int, granule: int = 1) -> range:
+    """That rank's part of `count`, in whole granules and as even as they allow."""
+    granules = count // granule
+    return range(granules * rank // size * granule, granules * (rank + 1) // size * granule)
+
+
+class Partition:
+    """One process's share of a model of Llama's shape."""
+
+    def __init__(self, checkpoint: Checkpoint, group: Any) -> None:
+        skeleton = checkpoint.skeleton
+        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+        self.features: dict[str, range] = {}
+        self.norms: dict[str, range] = {}
+        self.queries_per_key: dict[str, int] = {}
+        self.packed = {slot.name for slot in checkpoint.slots}
+        blocks = {name: block for name, block in skeleton.named_modules() if hasattr(block, "self_attn")}
+        if not blocks or not all(_is_llama_shaped(block) for block in blocks.values()):
+            raise ValueError(
+                f"{type(skeleton).__name__} does not have Llama's blocks, so it can't be split over "
+                f"{self.size} processes; pass tensor_parallel=False"
+            )
+        for name, block in blocks.items():
+            self._plan_attention(name, block.self_attn)
+            self._plan_mlp(name, block.mlp.down_proj.in_features, isinstance(checkpoint.method, Qtip))
+            for norm in _INNER_NORMS.keys() & dict(block.named_modules()).keys():
+                self.norms[f"{name}.{norm}"] = self.features[f"{name}.{_INNER_NORMS[norm]}"]
+
+    def _plan_attention(self, block: str, attention: Any) -> None:
+        width, per_key = attention.head_dim, attention.num_key_value_groups
+        key_heads = attention.k_proj.out_features // width
+        if key_heads >= self.size:
+            keys = share(key_heads, self.rank, self.size)
+            queries = range(keys.start * per_key, keys.stop * per_key)
+        elif key_heads * per_key >= self.size:
+            # Several ranks hold the same key head, and divide its queries.
+            key = next(key for key in range(key_heads) if self.rank in share(self.size, key, key_heads))
+            ranks = share(self.size, key, key_heads)
+            mine = share(per_key, self.rank - ranks.start, len(ranks))
+            keys, queries = range(key, key + 1), range(key * per_key + mine.start, key * per_key + mine.stop)
+        else:
+            raise ValueError(
+                f"{key_heads * per_key} attention heads can't be split over {self.size} processes"
+            )
+        self.queries_per_key[f"{block}.self_attn"] = len(queries) // len(keys)
+        for letter, heads in {"q": queries, "k": keys, "v": keys, "o": queries}.items():
+            self.features[f"{block}.self_attn.{letter}_proj"] = range(heads.start * width, heads.stop * width)
+
+    def _plan_mlp(self, block: str, hidden: int, evenly: bool) -> None:
+        """Cuts fall between the kernels' units where they can; QTIP's must fall between its own blocks."""
+        granule = 1 if evenly else math.gcd(hidden, UNIT_K)
+        while hidden // granule < self.size and granule > 1:
+            granule //= 2
+        for name in ("gate", "up", "down"):
+            self.features[f"{block}.mlp.{name}_proj"] = share(hidden, self.rank, self.size, granule)
+
+    def split(self, name: str, layer: torch.nn.Module) -> torch.nn.Module:
+        if name not in self.features:
+            return layer
+        try:
+            if name.endswith(("o_proj", "down_proj")):
+                return sharding.row_shard(layer, self.features[name], self.group)
+            return take_columns(layer, [self.features[name]])
+        except ValueError as error:
+            raise ValueError(f"{name} can't be split over {self.size} processes: {error}") from error
+
+    def split_dense_parts(self, model: Any) -> None:
+        for name in self.features.keys() - self.packed:
+            model.set_submodule(name, self.split(name, model.get_submodule(name)))
+        for name, features in self.norms.items():
+            norm = model.get_submodule(name)
+            model.set_submodule(name, sharding.SpanningNorm(norm, features, len(norm.weight), self.group))
+        for name, count in self.queries_per_key.items():
+            model.get_submodule(name).num_key_value_groups = count
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        # A subclass may scale what it looks up.
+        if type(embedding) is torch.nn.Embedding and type(head) is torch.nn.Linear:
+            tokens = share(embedding.num_embeddings, self.rank, self.size)
+            new_embedding = EmbeddingShard(embedding, tokens, self.group)
+            new_head = HeadShard(head, tokens, self.group)
+            if head.weight is embedding.weight:
+                new_head.part.weight = new_embedding.weight
+            model.set_input_embeddings(new_embedding)
+            model.set_output_embeddings(new_head)
+
+
+def _is_llama_shaped(block: Any) -> bool:
+    """Nothing in its attention or MLP may span the features that are split, bar the norms that we know."""
+    for name, parameter in block.named_parameters():
+        owner = name.rpartition(".")[0]
+        if not name.startswith(("self_attn.", "mlp.")) or owner in _PROJECTIONS or owner in _INNER_NORMS:
+            continue
+        if owner not in _PER_HEAD_NORMS or parameter.shape != (block.self_attn.head_dim,):
+            return False
+    sized_by_heads = hasattr(block.self_attn, "num_heads")
+    has_groups = hasattr(block.self_attn, "num_key_value_groups")
+    return has_groups and not sized_by_heads and _PROJECTIONS <= dict(block.named_modules()).keys()
+
+
+class EmbeddingShard(torch.nn.Module):
+    """Some rows of an embedding. Every rank gets every token's vector."""
+
+    def __init__(self, whole: torch.nn.Embedding, tokens: range, group: Any) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(whole.weight[tokens.start : tokens.stop].detach().clone())
+        self.first, self.group = tokens.start, group
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        rows = ids - self.first
+        held = rows.clamp(0, len(self.weight) - 1)
+        vectors = torch.nn.functional.embedding(held, self.weight).masked_fill((held != rows)[..., None], 0)
+        return sharding.all_reduce(vectors, self.group)
+
+
+class HeadShard(torch.nn.Module):
+    """Some rows of the output head. Every rank gets all the logits."""
+
+    def __init__(self, whole: torch.nn.Linear, tokens: range, group: Any) -> None:
+        super().__init__()
+        self.part = take_columns(whole, [tokens])
+        self.others, self.group = (tokens.start, whole.out_features - tokens.stop), group
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.part.weight
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return sharding.all_reduce(torch.nn.functional.pad(self.part(x), self.others), self.group)

@@ -1,0 +1,86 @@
+"""The decode loop. On a GPU, all but its first steps replay one CUDA graph."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from cute_lowbit.generation.runners import Runner
+
+
+class Sampling(NamedTuple):
+    temperature: float = 0.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+
+    def choose(self, logits: torch.Tensor) -> torch.Tensor:
+        """[batch, 1] tokens, without waiting for the device as `torch.multinomial` may."""
+        if not self.temperature:
+            return logits.argmax(dim=-1, keepdim=True)
+        logits = logits.float()
+        chances = ((logits - logits.amax(dim=-1, keepdim=True)) / self.temperature).softmax(dim=-1)
+        if self.top_p < 1:
+            ranked, order = chances.sort(dim=-1, descending=True)
+            chances.scatter_(-1, order, ranked.masked_fill(ranked.cumsum(dim=-1) - ranked >= self.top_p, 0))
+        # Of exponential waits with these rates, each is the shortest with its own chance.
+        waits = torch.empty_like(chances).exponential_().clamp_(min=torch.finfo().tiny)
+        return (chances / waits).argmax(dim=-1, keepdim=True)
+
+
+GREEDY = Sampling()
+WARM_UP = 3
+"""The tokens that take longer: one from the prompt, one that loads the kernels, and one that is captured."""
+
+
+@torch.inference_mode()
+def decode(
+    runner: Runner, ids: torch.Tensor, count: int, sampling: Sampling = GREEDY, graph: bool = True
+) -> Iterator[torch.Tensor]:
+    """The next `count` tokens after [batch, tokens] `ids`, each as [batch, 1] on their device.
+
+    It never waits for the device after the warm-up. Each tensor is overwritten by the next.
+    """
+    token = sampling.choose(runner.prefill(ids, ids.shape[1] + count))
+    yield token
+
+    def step() -> None:
+        token.copy_(sampling.choose(runner.step(token)))
+
+    advance: Callable[[], None] = step
+    for index in range(1, count):
+        if index == WARM_UP - 1 and graph and ids.is_cuda and runner.replayable:
+            with torch.cuda.device(ids.device):
+                advance = _run_and_capture(step)
+        else:
+            advance()
+        yield token
+
+
+def _run_and_capture(step: Callable[[], None]) -> Callable[[], None]:
+    """Take one step, and return the fastest way to take more."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # cuBLAS makes its workspace for this stream now, outside the graph.
+        waits = _waits_for_device(step)
+    torch.cuda.synchronize()
+    if waits:
+        warnings.warn("decoding without a CUDA graph: this model's forward waits for the GPU", stacklevel=2)
+        return step
+    gc.collect()  # Collecting an old graph would break this capture.
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph.replay
+
+
+def _waits_for_device(step: Callable[[], None]) -> bool:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
