@@ -11,7 +11,7 @@ import numpy as np
 
 from .errors import SimulationError
 from .interpreter import Interpreter
-from .launch import Launch
+from .launch import Launch, spans
 from .machine import Cluster, Device
 from .memory import SHARED_START, GlobalMemory, Memory
 from .program import load
@@ -85,13 +85,14 @@ def run_grid(
     shared_bytes += launch.shared_bytes
     _check_launch(launch, kernel, target, shared_bytes)
     data = _module_data(kernel, symbols)
-    data_span = [(data.ctypes.data, data.ctypes.data + data.size)] if data.size else []
+    legal = launch.spans() + ([(data.ctypes.data, data.ctypes.data + data.size)] if data.size else [])
     device = Device(
         launch=launch,
         target=target,
         waived=waived,
         eager=schedule.eager,
-        memory=GlobalMemory(launch.spans() + data_span),
+        memory=GlobalMemory(legal),
+        early_memory=GlobalMemory(legal, spans(launch.unsettled)),
         parameters=_parameter_memory(launch, kernel, symbols),
         symbols=symbols,
         shared_bytes=shared_bytes,

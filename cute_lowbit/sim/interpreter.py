@@ -43,11 +43,7 @@ class Interpreter:
         if stream is None:
             return False
         if stream.queue:
-            try:
-                stream.finish_next()
-            except SimulationError as error:
-                error.locate(f"the completion of {self._cluster.agents.name(stream.agent)}")
-                raise
+            stream.finish_next()
         if not stream.queue:
             busy.remove(stream)
         return True

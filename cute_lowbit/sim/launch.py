@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -22,10 +23,16 @@ class Launch:
     parameters: tuple[bytes, ...] = field(repr=False)
     # The only global memory that the kernel may touch. Holding them keeps the addresses valid.
     tensors: tuple[torch.Tensor, ...] = field(repr=False)
+    # Those that the previous kernel may still be using, until a griddepcontrol.wait has returned.
+    unsettled: tuple[torch.Tensor, ...] = field(default=(), repr=False)
 
     def spans(self) -> list[tuple[int, int]]:
-        """Each tensor's first address, and the address after its last element."""
-        return [_span(tensor) for tensor in self.tensors if tensor.numel()]
+        return spans(self.tensors)
+
+
+def spans(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
+    """Each tensor's first address, and the address after its last element."""
+    return [_span(tensor) for tensor in tensors if tensor.numel()]
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -34,6 +34,7 @@ class Device:
     waived: frozenset[str]
     eager: bool
     memory: GlobalMemory
+    early_memory: GlobalMemory  # the same, as it is before griddepcontrol.wait
     parameters: Memory
     symbols: dict[str, tuple[str, int]]  # a variable's space and address
     shared_bytes: int
@@ -49,19 +50,11 @@ class Cluster:
         size, threads = math.prod(device.launch.cluster), math.prod(device.launch.block)
         capacity = size * (_AGENTS_PER_WARP * math.ceil(threads / 32) + _MBARRIERS_PER_BLOCK)
         self.agents = Agents(capacity, device.source)
+        self.previous_kernel = self.agents.add("the previous kernel")
         self.running: set[int] = set()
         self.barrier = Rendezvous("the cluster barrier", self.agents, self.running)
         self.busy: list[Stream] = []
         self.blocks = [Block(self, rank, threads) for rank in range(size)]
-
-    def submit(self, stream: Stream, operation: Callable[[], None]) -> None:
-        """Queues `operation` behind the stream's others. The schedule decides when it runs."""
-        if self.device.eager:
-            operation()
-            return
-        stream.queue.append((stream.issued, operation))
-        if stream not in self.busy:
-            self.busy.append(stream)
 
 
 class Block:
@@ -135,6 +128,12 @@ class Warp:
     def local(self) -> Memory:
         return Memory("local", 0, 32 * self.device.local_bytes)
 
+    @property
+    def memory(self) -> GlobalMemory:
+        previous = self.cluster.previous_kernel
+        settled = self.clock[ORDERED, previous] >= stamp(previous, 1)
+        return self.device.memory if settled else self.device.early_memory
+
     def write(self, slot: int, value: Array, mask: int, undefined: int = 0) -> None:
         if mask == FULL:
             self.values[slot], self.poison[slot] = value, undefined
@@ -175,6 +174,23 @@ class Warp:
         if kind not in self.streams:
             self.streams[kind] = Stream(self.cluster.agents.add(f"the {kind} of {self.name}"))
         return self.streams[kind]
+
+    def submit(self, stream: Stream, line: int, operation: Callable[[], None]) -> None:
+        """Queues `operation` behind the stream's others. The schedule decides when it runs."""
+
+        def complete() -> None:
+            try:
+                operation()
+            except SimulationError as error:
+                error.locate(f"the completion of line {line}, `{self.device.source[line]}`, from {self.name}")
+                raise
+
+        if self.device.eager:
+            operation()
+            return
+        stream.queue.append((stream.issued, complete))
+        if stream not in self.cluster.busy:
+            self.cluster.busy.append(stream)
 
     def await_stream(self, stream: Stream, time: int) -> None:
         stream.finish_through(time)

@@ -39,7 +39,8 @@ def swizzle(addresses: Array, width: int) -> Array:
 class GlobalMemory:
     """This process's own memory, restricted to the spans of the launch's tensors."""
 
-    def __init__(self, spans: Sequence[tuple[int, int]]) -> None:
+    def __init__(self, spans: Sequence[tuple[int, int]], unsettled: Sequence[tuple[int, int]] = ()) -> None:
+        self._unsettled = unsettled
         self._spans = sorted(spans)
         self._starts = np.array([start for start, _ in self._spans], np.int64)
         # Indexed by the number of spans that start at or below an address.
@@ -58,6 +59,14 @@ class GlobalMemory:
                 start, end = min(self._spans, key=lambda span: min(abs(edge - address) for edge in span))
                 message += f"; it is at byte {address - start} of the nearest, which spans {end - start}"
             raise SimulationError("bounds", message)
+        if any(
+            np.count_nonzero((addresses < end) & (addresses + sizes > start))
+            for start, end in self._unsettled
+        ):
+            raise SimulationError(
+                "dependent-launch",
+                "the previous kernel may still use this, as no griddepcontrol.wait comes first",
+            )
 
     def _rows(self, addresses: Array, size: int) -> Array:
         self.check_range(addresses, size)

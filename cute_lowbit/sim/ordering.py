@@ -70,9 +70,6 @@ class Agents:
         self._names.append(name)
         return len(self._names) - 1
 
-    def name(self, agent: int) -> str:
-        return self._names[agent]
-
     def new_clock(self) -> Array:
         return self._start.copy()
 

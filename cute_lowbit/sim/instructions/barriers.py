@@ -11,7 +11,7 @@ from ..lanes import FULL, Array
 from ..machine import Warp
 from ..mbarrier import MBarrier
 from ..memory import WINDOW_SHIFT, WINDOWS
-from ..ordering import INIT_FENCED, PROXY_FENCED, VISIBLE
+from ..ordering import INIT_FENCED, PROXY_FENCED, VISIBLE, stamp
 from ..ptx import Operand
 from ..rendezvous import Rendezvous, Round
 from ..work import Wait
@@ -93,6 +93,14 @@ def _cluster_wait(instruction: Instruction) -> Step:
         if current is None:
             raise SimulationError("barrier", "the warp waits at the cluster barrier without having arrived")
         return _wait_for(warp, warp.cluster.barrier, current)
+
+    return run
+
+
+@decodes("griddepcontrol.wait")
+def _wait_for_previous_kernel(instruction: Instruction) -> Step:
+    def run(warp: Warp, mask: int) -> None:
+        warp.clock[:, warp.cluster.previous_kernel] = stamp(warp.cluster.previous_kernel, 1)
 
     return run
 

@@ -43,7 +43,7 @@ def _read_map(warp: Warp, address: int) -> tensor_map.TensorMap:
         offsets += address - (WINDOWS["param"] << WINDOW_SHIFT)
         warp.device.parameters.check(offsets, 16)
         return tensor_map.decode(warp.device.parameters.get(offsets, 16)[0].tobytes())
-    return tensor_map.decode(warp.device.memory.load(address + offsets, 16)[0].tobytes())
+    return tensor_map.decode(warp.memory.load(address + offsets, 16)[0].tobytes())
 
 
 def _tensor_tile(instruction: Instruction, operand: int) -> _TileReader:
@@ -58,7 +58,7 @@ def _tensor_tile(instruction: Instruction, operand: int) -> _TileReader:
     def read(warp: Warp, lane_mask: int) -> _Tile:
         layout, lane = _read_map(warp, address(warp, lane_mask)), lanes.first(lane_mask)
         corner = [each(warp, lane_mask).view(np.int32).item(lane) for each in coordinates]
-        return _Tile(layout.tile_shape, layout.clip(warp.device.memory, corner), layout.swizzle, 128)
+        return _Tile(layout.tile_shape, layout.clip(warp.memory, corner), layout.swizzle, 128)
 
     return read
 
@@ -72,7 +72,7 @@ def _run_of_bytes(instruction: Instruction, operand: int, size_operand: int = 2)
         check_alignment(start, 16, "global")
         if size % 16 or not size:
             raise SimulationError("shape", f"a bulk copy of {size} bytes is not a positive multiple of 16")
-        return _Tile((size,), ((slice(None),), warp.device.memory.view(start, [size], [1])), 16, 16)
+        return _Tile((size,), ((slice(None),), warp.memory.view(start, [size], [1])), 16, 16)
 
     return read
 
@@ -102,7 +102,7 @@ def _start_load(
         block.shared.put(units, data.reshape(-1, 16), None)
         barrier.expect_bytes(-data.size)
 
-    warp.cluster.submit(Stream(barrier.agent), land)  # Bulk loads keep no order among themselves.
+    warp.submit(Stream(barrier.agent), line, land)  # Bulk loads keep no order among themselves.
 
 
 def _load(instruction: Instruction, read_tile: _TileReader, operands: int) -> Step:
@@ -146,7 +146,7 @@ def _start_store(warp: Warp, tile: _Tile, address: int, line: int) -> None:
             refuse_undefined(None if undefined is None else undefined.reshape(tile.shape)[part])
             view[...] = data.reshape(tile.shape)[part]
 
-    warp.cluster.submit(stream, land)
+    warp.submit(stream, line, land)
 
 
 def _store(instruction: Instruction, read_tile: _TileReader) -> Step:

@@ -47,7 +47,7 @@ def _copy(instruction: Instruction) -> Step:
     instruction.ignore(CACHE_HINTS)
 
     def run(warp: Warp, mask: int) -> None:
-        memory, sources = warp.device.memory, lanes.active(source(warp, mask), mask)
+        memory, sources = warp.memory, lanes.active(source(warp, mask), mask)
         if source_sizes:
             data = _load_prefixes(memory, sources, lanes.active(source_sizes(warp, mask), mask), size)
         else:
@@ -57,7 +57,7 @@ def _copy(instruction: Instruction) -> Step:
         ((block, _, offsets),) = warp.locate_all(lanes.active(destination(warp, mask), mask), remote=False)
         at = stamp(stream.agent, stream.issued, instruction.line)
         block.shared.announce_write(offsets, size, warp.writing(at))
-        warp.cluster.submit(stream, lambda: block.shared.put(offsets, data, None))
+        warp.submit(stream, instruction.line, lambda: block.shared.put(offsets, data, None))
 
     return run
 
@@ -96,7 +96,7 @@ def _arrive_when_copied(instruction: Instruction) -> Step:
         clock[:PROXY_FENCED, stream.agent] = stamp(stream.agent, stream.issued)
         if not already_expected:
             barrier.expect_arrivals(threads)
-        warp.cluster.submit(stream, lambda: barrier.arrive(threads, clock))
+        warp.submit(stream, instruction.line, lambda: barrier.arrive(threads, clock))
 
     def run(warp: Warp, mask: int) -> None:
         for (place,), team in lanes.group(mask, address(warp, mask)).items():

@@ -75,7 +75,7 @@ class _Location:
         if space == "shared":
             return load_shared(warp, addresses, self._size, self._line, self._remote)
         if space in ("global", "const"):
-            return warp.device.memory.load(addresses, self._size)
+            return warp.memory.load(addresses, self._size)
         memory = warp.local if space == "local" else warp.device.parameters
         memory.check(addresses, self._size)
         return memory.get(addresses, self._size)
@@ -85,7 +85,7 @@ class _Location:
         if space == "shared":
             store_shared(warp, addresses, value, self._line, self._remote)
         elif space == "global":
-            warp.device.memory.store(addresses, *value)
+            warp.memory.store(addresses, *value)
         elif space == "local":
             warp.local.check(addresses, self._size)
             warp.local.put(addresses, *value)
@@ -168,7 +168,7 @@ def _atomic(instruction: Instruction) -> Step:
         if space != "global":
             raise unsupported(f"atomics on {space} memory")
         memory, sources, previous = (
-            warp.device.memory,
+            warp.memory,
             [read(warp, mask) for read in readers],
             np.zeros(32, dtype),
         )
@@ -246,7 +246,7 @@ def _create_policy(instruction: Instruction) -> Step:
     return lambda warp, mask: warp.write(result, policy, mask)
 
 
-@decodes("prefetch", "prefetchu", "nanosleep", "griddepcontrol")
+@decodes("prefetch", "prefetchu", "nanosleep", "griddepcontrol.launch_dependents")
 def _hint(instruction: Instruction) -> Step:
-    instruction.ignore({*SPACES, *CACHE_HINTS, "L1", "L2", "tensormap", "wait", "launch_dependents"})
+    instruction.ignore({*SPACES, *CACHE_HINTS, "L1", "L2", "tensormap"})
     return do_nothing

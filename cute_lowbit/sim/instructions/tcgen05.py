@@ -180,7 +180,7 @@ def _store(instruction: Instruction) -> Step:
                 0 if flags is None else np.ascontiguousarray(flags).view(np.uint32)[..., 0]
             )
 
-        warp.cluster.submit(stream, land)
+        warp.submit(stream, instruction.line, land)
 
     return run
 

@@ -204,7 +204,7 @@ def _mma(instruction: Instruction) -> Step:
             for read_a, accumulator in zip(a_parts, accumulators, strict=True):
                 _multiply(read_a(), b_matrix, accumulator, bool(adds), shape.saturate)
 
-        warp.cluster.submit(stream, execute)
+        warp.submit(stream, instruction.line, execute)
 
     return run
 
@@ -229,6 +229,6 @@ def _commit(instruction: Instruction) -> Step:
             barrier = warp.mbarrier(target, offset, asynchronous=True)
             # The block may not exit before the arrival has landed.
             target.shared.history.latest[stream.agent] = stamp(stream.agent, stream.issued, instruction.line)
-            warp.cluster.submit(stream, functools.partial(barrier.arrive, 1, clock))
+            warp.submit(stream, instruction.line, functools.partial(barrier.arrive, 1, clock))
 
     return run
