@@ -1,0 +1,85 @@
+"""Kernels by other compilers and authors, which the simulator must execute exactly."""
+
+import functools
+import importlib
+import warnings
+from contextlib import contextmanager
+from unittest import mock
+
+from torch import bfloat16, half, int4, int8
+
+from cute_lowbit import simulate
+from cute_lowbit.sim.instructions import tcgen05_mma
+
+# A builder, imported only when the case runs, and its arguments. Shapes are (M, N, K).
+CASES = {
+    "gluon-int8": ("triton_gemms.in_shapes", (128, 256, 512), int8, ("16x128b", 5), ("16x256b", 5)),
+    "gluon-f16": ("triton_gemms.in_shapes", (128, 32, 64), half, ("16x128b", 2), ("16x256b", 1)),
+    "gluon-bf16": ("triton_gemms.in_shapes", (128, 16, 128), bfloat16, ("16x128b", 0), ("16x256b", 0)),
+    "gluon-16x64b": ("triton_gemms.in_shapes", (128, 16, 128), int8, ("16x64b", 0), ("16x128b", 0)),
+    "gluon-cluster": ("triton_gemms.Exchange", 64),
+    "triton-int8-a-in-tmem": ("triton_gemms.dot", (128, 32, 256), int8, 128, "negated"),
+    "triton-f16-m64": ("triton_gemms.dot", (64, 32, 64), half, 32),
+    "triton-f16-n-major": ("triton_gemms.dot", (128, 64, 32), half, 16, "n-major"),
+    "triton-wgmma-int8": ("triton_gemms.dot", (64, 32, 256), int8, 128, "negated", "sm_90a"),
+    "triton-wgmma-bf16": ("triton_gemms.dot", (64, 32, 64), bfloat16, 32, "n-major", "sm_90a"),
+    "triton-mma-int8": ("triton_gemms.dot", (64, 32, 128), int8, 64, "plain", "sm_80"),
+    "triton-mma-f16": ("triton_gemms.dot", (64, 32, 64), half, 32, "n-major", "sm_80"),
+    "nvidia-int8-ragged": ("nvidia_gemms.Dense", (264, 136, 1328), int8, (128, 96), (2, 1)),
+    "nvidia-bf16-pair": ("nvidia_gemms.Dense", (264, 72, 128), bfloat16, (256, 64), (2, 1), True),
+    "nvidia-f16-pair-m128": ("nvidia_gemms.Dense", (136, 72, 128), half, (128, 64), (2, 1), True),
+    "nvidia-mixed-int8": ("nvidia_gemms.MixedInput", (128, 128, 128), int8),
+    "nvidia-mixed-int4": ("nvidia_gemms.MixedInput", (128, 128, 256), int4),
+    "nvidia-tgv": ("nvidia_gemms.LowLatency", (128, 8, 256)),
+    "nvidia-wgmma": ("nvidia_gemms.Hopper", (264, 72, 80)),
+}
+
+
+@functools.cache
+def case(name):
+    builder, *arguments = CASES[name]
+    module, _, attribute = builder.partition(".")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They warn about their own use of their own libraries.
+        kernel = getattr(importlib.import_module(f"tests.sim.{module}"), attribute)(*arguments)
+        assert kernel.built
+    return kernel
+
+
+def run(name, schedule):
+    """What the kernel gave, what it should have, and the simulation."""
+    kernel = case(name)
+    with simulate(kernel.target, schedule) as simulation:
+        simulation.waived |= set(kernel.waived)
+        return *kernel.run(simulation), simulation
+
+
+@contextmanager
+def recording_mma_forms():
+    """Yields a set that gathers what the descriptors of the executed tcgen05 MMAs asked for, bar N."""
+    forms, decode_shape, decode_operand = set(), tcgen05_mma.decode_shape, tcgen05_mma._shared_operand
+
+    def note_shape(word, kind, group, a_in_tmem):
+        shape = decode_shape(word, kind, group, a_in_tmem)
+        forms.add(
+            f"cta_group::{group}, A in {'tensor' if a_in_tmem else 'shared'} memory, {shape._replace(n=0)}"
+        )
+        return shape
+
+    def note_operand(block, descriptor, rows, kind, k_major):
+        forms.add(f"{kind} in shared memory, swizzle code {descriptor >> 61}, {k_major=}")
+        return decode_operand(block, descriptor, rows, kind, k_major)
+
+    with mock.patch.multiple(tcgen05_mma, decode_shape=note_shape, _shared_operand=note_operand):
+        yield forms
+
+
+def tcgen05_opcodes(simulation):
+    return {opcode for opcode in simulation.instructions if opcode.startswith("tcgen05")}
+
+
+@functools.cache
+def forms(name):
+    with recording_mma_forms() as found:
+        *_, simulation = run(name, "late")
+    return found | tcgen05_opcodes(simulation)

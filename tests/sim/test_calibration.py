@@ -1,0 +1,131 @@
+"""Other people's kernels give exact results, and stop doing so if the simulator's semantics are changed."""
+
+import numpy as np
+import pytest
+import torch
+
+from cute_lowbit.sim import SimulationError, products, program
+from cute_lowbit.sim.instructions import bulk_copies, mma, tcgen05, tcgen05_mma
+from tests.sim import calibration
+
+
+@pytest.mark.parametrize("name", calibration.CASES)
+def test_exact_results(name):
+    for schedule in calibration.case(name).schedules:
+        got, expected, _ = calibration.run(name, schedule)
+        assert torch.equal(got, expected), schedule
+
+
+def test_the_early_free_in_tgv_is_still_reported():
+    with pytest.raises(SimulationError, match=r"(?s)\[race\].*tcgen05\.mma.*tcgen05\.dealloc"):
+        calibration.run("nvidia-tgv", "eager")
+
+
+def reversed_parts(size):
+    """Reverses the order of the parts of `size` bytes in each 32-bit cell of A."""
+    return lambda right: lambda cells: right(cells).take(np.arange(32) ^ (4 - size), axis=1)
+
+
+def no_swizzle(right):
+    return lambda addresses, width: addresses
+
+
+def narrower_swizzle(right):
+    return lambda addresses, width: right(addresses, max(16, width // 2))
+
+
+def shape(name, wrong):
+    """`wrong` renumbers the threads and registers of one tcgen05.ld and tcgen05.st shape."""
+    return [(tcgen05, "SHAPES", lambda right: right | {name: lambda t, j: right[name](*wrong(t, j))})]
+
+
+def swap_low_bits(n):
+    return n & ~3 | n >> 1 & 1 | n << 1 & 2
+
+
+def offsets(change):
+    """`change` takes and returns a shared-memory descriptor's leading and stride offsets."""
+
+    def wrong(right):
+        return lambda start, leading, stride, *rest: right(start, *change(leading, stride), *rest)
+
+    return [(products, "_unit_addresses", wrong)]
+
+
+def descriptor(**fields):
+    return [(tcgen05_mma, "decode_shape", lambda right: lambda *word: right(*word)._replace(**fields))]
+
+
+def never_adds(right):
+    return lambda a, b, accumulator, adds, saturate: right(a, b, accumulator, False, saturate)
+
+
+def folds_the_other_way(right):
+    def put(tile, cells, undefined):
+        right(tile, np.roll(cells, cells.shape[1] // 2 * tile._folded, axis=1), undefined)
+
+    return put
+
+
+# The case that must notice, and the changes: an owner, a name, and what makes the wrong value from the right.
+MISTAKES = {
+    "int8 A's byte order": ("triton-int8-a-in-tmem", [(tcgen05_mma, "a_bytes", reversed_parts(1))]),
+    "16-bit A's half order": ("nvidia-mixed-int8", [(tcgen05_mma, "a_bytes", reversed_parts(2))]),
+    "A's column order": ("gluon-int8", [(tcgen05_mma, "a_bytes", lambda right: lambda c: right(c[:, ::-1]))]),
+    "M=64 lanes": (
+        "triton-f16-m64",
+        [(tcgen05_mma, "half_height_lanes", lambda _: lambda n: n + np.arange(64))],
+    ),
+    "no swizzle anywhere": (
+        "gluon-f16",
+        [(products, "swizzle", no_swizzle), (bulk_copies, "swizzle", no_swizzle)],
+    ),
+    "the MMA's swizzle width": ("gluon-int8", [(products, "swizzle", narrower_swizzle)]),
+    "TMA's swizzle width": ("nvidia-mixed-int8", [(bulk_copies, "swizzle", narrower_swizzle)]),
+    "the row stride": ("gluon-bf16", offsets(lambda leading, stride: (leading, stride // 2))),
+    "the two offsets of an N-major tile": (
+        "triton-f16-n-major",
+        offsets(lambda leading, stride: (stride, leading)),
+    ),
+    "16x128b's registers": ("gluon-int8", shape("16x128b", lambda t, j: (t, j ^ 1))),
+    "16x128b's threads": ("gluon-bf16", shape("16x128b", lambda t, j: (swap_low_bits(t), j))),
+    "16x256b's registers": ("gluon-f16", shape("16x256b", lambda t, j: (t, swap_low_bits(j)))),
+    "16x256b's threads": ("nvidia-tgv", shape("16x256b", lambda t, j: (swap_low_bits(t), j))),
+    "16x64b": ("gluon-16x64b", shape("16x64b", lambda t, j: (swap_low_bits(t), j))),
+    "16x32bx2": ("triton-f16-m64", shape("16x32bx2", lambda t, j: (t, j ^ 1))),
+    "32x32b": ("nvidia-mixed-int8", shape("32x32b", lambda t, j: (t, j ^ 1))),
+    "unsigned for signed": ("gluon-int8", descriptor(a_type="u8")),
+    "f16 for bf16": ("gluon-bf16", descriptor(a_type="f16", b_type="f16")),
+    "B's major": ("triton-f16-n-major", descriptor(b_k_major=True)),
+    "accumulation": ("gluon-f16", [(tcgen05_mma, "_multiply", never_adds)]),
+    "the order of a pair's B": (
+        "nvidia-bf16-pair",
+        [(tcgen05_mma, "_stack", lambda right: lambda b: right(b[::-1]))],
+    ),
+    "a pair's M=128 lanes": ("nvidia-f16-pair-m128", [(tcgen05_mma._Tile, "put", folds_the_other_way)]),
+    "wgmma's swizzle codes": ("triton-wgmma-int8", [(mma, "_WGMMA_SWIZZLES", lambda _: (16, 32, 64, 128))]),
+}
+
+
+@pytest.fixture
+def fresh_decoding():
+    """Decoded programs and address tables hold on to the semantics that they were made with."""
+    caches = (program.load, tcgen05._layout, products._unit_addresses)
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_in_the_semantics_breaks_calibration(mistake, fresh_decoding, monkeypatch):
+    name, changes = MISTAKES[mistake]
+    for owner, attribute, make_wrong in changes:
+        monkeypatch.setattr(owner, attribute, make_wrong(getattr(owner, attribute)))
+    try:
+        got, expected, _ = calibration.run(name, "late")
+    except SimulationError as error:
+        assert error.rule in ("poison", "bounds")  # It looked for data where the kernel had put none.
+    else:
+        assert (got != expected).double().mean() > 0.2
