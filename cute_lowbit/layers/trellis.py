@@ -1,0 +1,125 @@
+"""QTIP's linear layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from cute_lowbit.formats import hadamard, qtip, qtip_units
+from cute_lowbit.layers.base import PackedLinear, kernel_vector
+from cute_lowbit.ops import checks
+from cute_lowbit.ops import qtip as ops
+from cute_lowbit.ops.qtip_transforms import scaled_hadamard, transform_width
+
+# Inputs enter the product about 2**5 times smaller than they came, which leaves fp16 room for the sums.
+_HEADROOM_BITS = 5
+_MAX_GAIN_BITS = 64
+
+
+class TrellisLinear(PackedLinear):
+    """`SV * U(W @ U.T(SU * x)) + bias`, where W is trellis-coded and decoded inside the product.
+
+    The tensors are a QTIP checkpoint's, and `config` is its `quip_params`; `tlut` is None for a computed
+    codebook. With `rcp` 1 the input's transform, and with 2 the output's, is `tp_rank` smaller ones.
+    """
+
+    _weights: torch.Tensor
+    _tlut: torch.Tensor | None
+    _su: torch.Tensor
+    _sv: torch.Tensor
+    _bias: torch.Tensor | None
+    _in_signs: torch.Tensor
+    _out_signs: torch.Tensor
+    _gain: torch.Tensor
+
+    def __init__(
+        self,
+        trellis: torch.Tensor,
+        tlut: torch.Tensor | None,
+        SU: torch.Tensor,
+        SV: torch.Tensor,
+        *,
+        config: Mapping[str, Any],
+        bias: torch.Tensor | None = None,
+        rcp: int = 0,
+        tp_rank: int = 8,
+        backend: str = "auto",
+    ) -> None:
+        code = ops.parse_config(config)
+        n, k = ops.check_tensors(trellis, tlut, SU, SV, code)
+        if bias is not None:
+            checks.float_vector("bias", bias, n)
+        checks.same_device("trellis", trellis, bias=bias)
+        super().__init__(k, n, backend)
+        self._quip_params, self._code = dict(config), code
+        self.rcp = ops.integer("rcp", rcp, 0, 2)
+        self.tp_rank = ops.integer("tp_rank", tp_rank, min(self.rcp, 1))
+        self._in_width = transform_width("SU", k, self.tp_rank if self.rcp == 1 else 1)
+        self._out_width = transform_width("SV", n, self.tp_rank if self.rcp == 2 else 1)
+        self._hold(trellis=trellis, tlut=tlut, SU=SU, SV=SV, bias=bias)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """fp16, bf16 or fp32 [..., K] -> [..., N] of the same dtype. The product of fp32 is taken in fp16."""
+        held: dict[str, Any] = self._buffers  # Several times faster than Module.__getattr__.
+        self._check_input(x, checks.FLOATS, held["_weights"])
+        dtype, gain, backend = x.dtype, held["_gain"], self.backend
+        operand = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
+        mixed = scaled_hadamard(
+            x, held["_in_signs"], held["_su"], None, gain, self._in_width, True, operand, backend
+        )
+        sums = self._product(mixed)
+        return scaled_hadamard(
+            sums, held["_out_signs"], held["_sv"], held["_bias"], gain, self._out_width, False, dtype, backend
+        )
+
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
+        """`x @ W.T` for fp16 or bf16, without the transforms."""
+        held: dict[str, Any] = self._buffers
+        return ops.trellis_matmul(x, held["_weights"], held["_tlut"], *self._code, self.backend)
+
+    def dequantize(self) -> torch.Tensor:
+        """The dense fp32 [N, K] weights, with both transforms, `SU` and `SV` folded in."""
+        k = self.in_features
+        # A row of W meets U.T(x), so it is U(row) that meets x.
+        row_signs = _signs(self._in_width, False, self._su.device)
+        bands = qtip_units.decode(self._weights, self._code, self._tlut, k)
+        dense = torch.cat([hadamard.transform(band.float(), row_signs, self._in_width) for band in bands])
+        for columns in qtip.bands(dense.T, self.out_features):
+            columns.copy_(hadamard.transform(columns, self._out_signs, self._out_width))
+        return dense.mul_(self._su).mul_(self._sv[:, None])
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, bits={self._code.bits}, decode_mode={self._code.mode!r}"
+
+    def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
+        n, k, code = self.out_features, self.in_features, self._code
+        trellis, tlut = tensors["trellis"], tensors.get("tlut")
+        ops.check_table(tlut, code)
+        return {
+            "_weights": qtip_units.pack(qtip.to_strings(trellis, code, n, k), code),
+            "_tlut": None if tlut is None else tlut.clone(memory_format=torch.contiguous_format),
+            "_su": kernel_vector(tensors["SU"], k),
+            "_sv": kernel_vector(tensors["SV"], n),
+            "_bias": kernel_vector(tensors.get("bias"), n),
+            "_in_signs": _signs(self._in_width, True, trellis.device),
+            "_out_signs": _signs(self._out_width, False, trellis.device),
+            "_gain": _gain(tensors["SU"]),
+        }
+
+    def _export(self) -> dict[str, torch.Tensor]:
+        trellis = qtip.to_trellis(qtip_units.unpack(self._weights, self._code, self.in_features), self._code)
+        tensors = {"trellis": trellis, "tlut": self._tlut, "SU": self._su, "SV": self._sv, "bias": self._bias}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _signs(width: int, transposed: bool, device: torch.device) -> torch.Tensor:
+    return hadamard.packed_signs(hadamard.dense_order(width), transposed).to(device)
+
+
+def _gain(su: torch.Tensor) -> torch.Tensor:
+    """The power of two that the input's transform multiplies by, and the output's divides by.
+
+    It also cancels the size of `SU`, so that it does not matter which of `SU` and `SV` carries the scale.
+    """
+    size = su.double().square().mean().sqrt().log2().round().nan_to_num(0, 0, 0)
+    return torch.exp2(-size.clamp(-_MAX_GAIN_BITS, _MAX_GAIN_BITS) - _HEADROOM_BITS).float().view(1)
