@@ -18,6 +18,8 @@ VECTOR = 16
 WORD_BITS = 32
 # Shared memory holds seven words of zeros, the head, the body and more zeros, so reads may overhang.
 _BODY, _MARGIN = 32, VECTOR
+# Vectors are not wanted again, and so should not push the offsets out of L1.
+_READ_ONCE = "global.L1::no_allocate"
 
 
 def launch_options(dependent_launch: Int32) -> dict[str, Any]:
@@ -54,20 +56,26 @@ def store_packed(address: Int64, words: list, start: Int32, end: Int32, big: Int
 class BitStream:
     """Each of `threads` threads has `loads` vectors in flight. Elements are `itemsize` bytes wide.
 
-    Vectors are read once, and `caching` is the PTX qualifier that says so.
-
     The *body* starts at the first multiple of 32 elements in memory and is loaded by vectors. The
     word before it, and the word in which the run ends, are loaded an element per lane, so that
     nothing outside the run is read.
     """
 
-    def __init__(self, itemsize: int, threads: int, loads: int, caching: str) -> None:
+    def __init__(self, itemsize: int, threads: int, loads: int) -> None:
         self.itemsize, self.threads, self.loads = itemsize, threads, loads
-        self.space = f"global.{caching}"
         self.per_vector = VECTOR // itemsize
         self.elements = threads * loads * self.per_vector
         self.packed_bytes = self.elements // 8
         self.shared_bytes = _BODY + self.packed_bytes + _MARGIN
+
+    def prefetch(self, x: Int64, first: Int64, end: Int64) -> None:
+        """Ask L2 for elements of `x`. It is coherent, so the previous kernel may still be writing them."""
+        if dependent.supported():
+            start = (x + first * self.itemsize + VECTOR - 1) & -VECTOR
+            size = (x + end * self.itemsize - start) & -VECTOR
+            is_leader = cute.arch.thread_idx()[0] == 0
+            template = "cp.async.bulk.prefetch.L2.global [$0], $1"
+            ptx.emit(template, [], start, Int32(size), when=is_leader & (size > 0))
 
     def fill(self, first: Int64, count: Int32, is_float: Int32) -> Int32:
         """Pack `count` elements from address `first`, then zeros. Returns where `read` finds the first.
@@ -83,7 +91,7 @@ class BitStream:
         mine = body + Int64(thread * VECTOR)
         vectors = [
             ptx.load(
-                self.space, mine + step * self.threads * VECTOR, 4, when=words_left > step * words_per_step
+                _READ_ONCE, mine + step * self.threads * VECTOR, 4, when=words_left > step * words_per_step
             )
             for step in range(self.loads)
         ]

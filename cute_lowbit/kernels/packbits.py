@@ -10,10 +10,14 @@ from cute_lowbit.kernels.bitstream import VECTOR, BitStream
 
 
 class PackBits:
-    """A block packs `threads * loads` vectors of `x`, which may start anywhere. `y` starts on 16 bytes."""
+    """A block packs `threads * loads` vectors of `x`, which may start anywhere. `y` starts on 16 bytes.
 
-    def __init__(self, itemsize: int, threads: int, loads: int, caching: str) -> None:
-        self.bits = BitStream(itemsize, threads, loads, caching)
+    The first `early_blocks` prefetch, since they may start while the previous kernel is finishing.
+    """
+
+    def __init__(self, itemsize: int, threads: int, loads: int, early_blocks: int) -> None:
+        self.bits = BitStream(itemsize, threads, loads)
+        self.early_blocks = early_blocks
 
     @cute.jit
     def __call__(
@@ -41,6 +45,8 @@ class PackBits:
         count = Int32(cutlass.min(length - first, Int64(self.bits.elements)))
         y = y + block * self.bits.packed_bytes
         dependent.admit_next()
+        if block < self.early_blocks:
+            BitStream.prefetch(self.bits, x, first, first + Int64(count))
         dependent.await_previous()
 
         origin = self.bits.fill(x + first * self.bits.itemsize, count, is_float)

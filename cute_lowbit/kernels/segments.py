@@ -17,6 +17,9 @@ from cutlass import Boolean, Int32, Int64
 from cute_lowbit.kernels import bitstream, dependent, ptx
 from cute_lowbit.kernels.bitstream import VECTOR, WORD_BITS, BitStream, clamp, shared
 
+_FRACTION_BITS = 24
+"""Of `density`, the number of segments per tile."""
+
 
 class Offsets(NamedTuple):
     """An array of int32, or of int64 if `wide` is 1."""
@@ -25,9 +28,14 @@ class Offsets(NamedTuple):
     wide: Int32
 
     def at(self, index: Int32) -> Int64:
-        address = self.address + Int64(index) * Int64(4 << self.wide)
         either = "{ @$2 ld.global.s64 $0, [$1]; @!$2 ld.global.s32 $0, [$1]; }"
-        return ptx.emit(either, [Int64], address, self.wide != 0)[0]
+        return ptx.emit(either, [Int64], self._place(index), self.wide != 0)[0]
+
+    def prefetch(self, index: Int32) -> None:
+        ptx.emit("prefetch.global.L2 [$0]", [], self._place(index))
+
+    def _place(self, index: Int32) -> Int64:
+        return self.address + Int64(index) * Int64(4 << self.wide)
 
 
 class Window(NamedTuple):
@@ -37,9 +45,6 @@ class Window(NamedTuple):
 
     def at(self, index: Int32) -> Int64:
         return ptx.emit("ld.shared.b64 $0, [$1]", [Int64], self.address + 8 * index)[0]
-
-    def put(self, index: Int32, offset: Int64) -> None:
-        ptx.emit("st.shared.b64 [$0], $1", [], self.address + 8 * index, offset)
 
 
 class Table(NamedTuple):
@@ -94,9 +99,9 @@ def _segment_of(table: Table, byte: Int64, low: Int32, high: Int32) -> Int32:
 class PackSegments:
     """`x` may start anywhere and `y` starts on 16 bytes. Its bytes outside the offsets are left alone."""
 
-    def __init__(self, itemsize: int, threads: int, loads: int, caching: str, prefetch: bool) -> None:
-        self.bits = BitStream(itemsize, threads, loads, caching)
-        self.threads, self.prefetch = threads, prefetch
+    def __init__(self, itemsize: int, threads: int, loads: int) -> None:
+        self.bits = BitStream(itemsize, threads, loads)
+        self.threads = threads
 
     @cute.jit
     def __call__(
@@ -108,6 +113,7 @@ class PackSegments:
         length: Int64,
         size: Int64,
         segments: Int32,
+        ahead: Int32,
         wide: Int32,
         output_wide: Int32,
         is_float: Int32,
@@ -117,8 +123,22 @@ class PackSegments:
     ) -> None:
         tiles = (size + self.bits.packed_bytes - 1) // self.bits.packed_bytes
         share = cutlass.min(length // tiles + 1, Int64(self.bits.elements))
+        density = (Int64(segments) << _FRACTION_BITS) // tiles
         self.kernel(
-            x, indptr, output_indptr, y, length, size, share, segments, wide, output_wide, is_float, big
+            x,
+            indptr,
+            output_indptr,
+            y,
+            length,
+            size,
+            share,
+            density,
+            segments,
+            ahead,
+            wide,
+            output_wide,
+            is_float,
+            big,
         ).launch(
             grid=[Int32(tiles)],
             block=[self.threads],
@@ -137,7 +157,9 @@ class PackSegments:
         length: Int64,
         size: Int64,
         share: Int64,
+        density: Int64,
         segments: Int32,
+        ahead: Int32,
         wide: Int32,
         output_wide: Int32,
         is_float: Int32,
@@ -145,24 +167,31 @@ class PackSegments:
     ) -> None:
         thread, block = Int32(cute.arch.thread_idx()[0]), Int64(cute.arch.block_idx()[0])
         table = Table(Offsets(indptr, wide), Offsets(output_indptr, output_wide))
+        window = Table(*(Window(shared(self.bits.shared_bytes + 8 * self.threads * i)) for i in range(2)))
         first = block * self.bits.packed_bytes
+        # Were the segments all alike, the tile's first would be three eighths of the way into this window.
+        base = cutlass.max(Int32(block * density >> _FRACTION_BITS) - 3 * self.threads // 8, 0)
         dependent.admit_next()
-        if cutlass.const_expr(self.prefetch and dependent.supported()):
-            self._prefetch(x, block * share, cutlass.min((block + 1) * share, length), thread == 0)
+        Offsets.prefetch(table.elements, cutlass.min(base + thread, segments))
+        Offsets.prefetch(table.bytes, cutlass.min(base + thread, segments))
+        self._prefetch(x, block, share, length)
         dependent.await_previous()
 
-        begin, total = cutlass.max(_byte(table, Int32(0)), first), _byte(table, segments)
-        base = self._narrow_down(table, first, Int32(0), segments, self.threads // 2)
-        window, my_byte = self._load_window(table, cutlass.min(base + thread, segments))
-        is_segment = base + thread < segments
-        low = _count_in_block(is_segment & (thread > 0) & (thread < self.threads - 1) & (my_byte <= first))
+        begin, total = _byte(table, Int32(0)), _byte(table, segments)
+        my_byte, started = self._load_window(table, window, base, segments, first)
+        if (started == 0) & (base > 0) | (started > 3 * self.threads // 4):
+            base = self._narrow_down(table, first, Int32(0), segments, self.threads // 2)
+            my_byte, started = self._load_window(table, window, base, segments, first)
+        if ahead > 0:
+            self._prefetch(x, block + Int64(ahead), share, length)
+        low, begin = clamp(started - 1, 0, self.threads - 2), cutlass.max(begin, first)
         end = cutlass.min(total, size, first + self.bits.packed_bytes)
         if begin < end:
             start = clamp(self._first_element(window, low, first), 0, length)
             count = Int32(cutlass.min(length - start, 8 * (end - first)))
             origin = self.bits.fill(x + start * self.bits.itemsize, count, is_float)
             tile = Tile(y, first, Int32(begin - first), Int32(end - first), origin - Int32(start), big)
-            begun = _count_in_block(is_segment & (my_byte < end))
+            begun = _count_in_block((base + thread < segments) & (my_byte < end))
             if begun < self.threads:
                 self._write(tile, window, low, cutlass.max(begun - 1, low), VECTOR // 4)
             else:
@@ -170,14 +199,9 @@ class PackSegments:
                 high = self._narrow_down(table, end - 1, base + low, segments, 1)
                 self._write(tile, table, base + low, high, 1)
 
-    def _prefetch(self, x: Int64, first: Int64, end: Int64, leader: Boolean) -> None:
-        """Keep memory busy during the search, by asking L2 for an even share of `x`: nearly the tile's input.
-
-        L2 is coherent, so this may come before the previous kernel has finished writing `x`.
-        """
-        start = (x + first * self.bits.itemsize + VECTOR - 1) & -VECTOR
-        size = Int32(x + end * self.bits.itemsize - start) & -VECTOR
-        ptx.emit("cp.async.bulk.prefetch.L2.global [$0], $1", [], start, size, when=leader & (size > 0))
+    def _prefetch(self, x: Int64, block: Int64, share: Int64, length: Int64) -> None:
+        """Keep memory busy during the search: a block's even share of `x` is nearly its tile's input."""
+        self.bits.prefetch(x, block * share, cutlass.min((block + 1) * share, length))
 
     @cute.jit
     def _narrow_down(
@@ -196,14 +220,19 @@ class PackSegments:
             end = cutlass.min(low + stride, end)
         return low
 
-    def _load_window(self, table: Table, segment: Int32) -> tuple[Table, Int64]:
-        """Each thread copies one segment's offsets to shared memory, and keeps the one into `y`."""
+    def _load_window(
+        self, table: Table, window: Table, base: Int32, segments: Int32, byte: Int64
+    ) -> tuple[Int64, Int32]:
+        """Each thread copies one segment's offsets, from `base` on, to shared memory.
+
+        Returns the thread's offset into `y`, and how many of these segments start by `byte`.
+        """
         thread = Int32(cute.arch.thread_idx()[0])
-        element, byte = _element(table, segment), _byte(table, segment)
-        elements, bytes_ = (Window(shared(self.bits.shared_bytes + 8 * self.threads * i)) for i in range(2))
-        elements.put(thread, element)
-        bytes_.put(thread, byte)
-        return Table(elements, bytes_), byte
+        segment = cutlass.min(base + thread, segments)
+        my_element, my_byte = _element(table, segment), _byte(table, segment)
+        for copy, offset in zip(window, (my_element, my_byte), strict=True):
+            ptx.emit("st.shared.b64 [$0], $1", [], copy.address + 8 * thread, offset)
+        return my_byte, _count_in_block((segment < segments) & (my_byte <= byte))
 
     def _first_element(self, table: Table, segment: Int32, byte: Int64) -> Int64:
         """The first element of `x` that goes to `byte` or later."""

@@ -27,6 +27,8 @@ LAYOUTS = {
     "ends on a tile's edge": [SEGMENT_TILE - 8, 3, 0, 0, SEGMENT_TILE, 1],
     "one long among tiny": [1, 0, 2 * SEGMENT_TILE + 5, 1, 1, 9],
     "more in a tile than its window holds": [1, 0, 9, 3] * 200,
+    "crowded at the start": [2] * 600 + [3 * SEGMENT_TILE],
+    "crowded at the end": [3 * SEGMENT_TILE] + [2] * 600,
     "long runs of empty ones": [0] * 700 + [77] + [0] * 40_000 + [SEGMENT_TILE] + [0] * 700,
 }
 
