@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cute_lowbit.layers.replay import Replays
 from cute_lowbit.ops import checks
 from cute_lowbit.runtime.devices import check_backend
 
@@ -52,6 +53,7 @@ class PackedLinear(torch.nn.Module, ABC):
 
     def _settle(self) -> None:
         """Kernels fetch weights while the kernel before them runs, so none may still be writing them."""
+        self._replays = Replays()
         for device in {buffer.device for buffer in self.buffers(recurse=False) if buffer.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
 

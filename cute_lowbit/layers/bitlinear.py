@@ -8,8 +8,9 @@ import torch
 from cute_lowbit.formats import bitnet
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS
 from cute_lowbit.layers.base import PackedLinear, kernel_vector
+from cute_lowbit.layers.replay import replayed
 from cute_lowbit.ops import bitnet as ops
-from cute_lowbit.ops import checks, shortcut
+from cute_lowbit.ops import checks
 
 
 class BitLinear(PackedLinear):
@@ -68,38 +69,31 @@ class BitLinear(PackedLinear):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """bf16, fp16 or fp32 [..., K] -> [..., N] of the same dtype."""
+        if self.norm is None:
+            return self._forward_without_norm(x)
         self._check_input(x, checks.FLOATS, self._weights)
-        dtype = x.dtype
-        if self.norm is not None:
-            x = self.norm(x)
-        # An fp16 scale would overflow on small rows.
-        work_dtype = (
-            torch.bfloat16 if x.dtype == torch.bfloat16 and not self._quantises_in_fp32 else torch.float32
-        )
-        return self._multiply(*ops.quantize(x, work_dtype, self.backend), dtype)
+        return self._quantise_and_multiply(self.norm(x), x.dtype)
 
+    @replayed
     def matmul(self, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
         """The rest of `forward`, bias included, for what `quantize_activations` returned. Gives bf16."""
+        ops.check_activations(a, s, self.in_features, self._weights)
         return self._multiply(a, s, torch.bfloat16)
 
-    def _multiply(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        held: dict[str, Any] = self._buffers  # Several times faster than Module.__getattr__.
-        weights, ws, bias = held["_weights"], held["_scales"], held["_bias"]
-        key = shortcut.signature(a, s, weights, dtype, self.backend)
-        if key is not None and (known := self._shortcuts.get(key)):
-            shape, launch, scalars = known
-            out = a.new_empty(shape, dtype=dtype)
-            launch((a, weights, None, out, s, ws, bias), scalars)
-            return out
+    @replayed
+    def _forward_without_norm(self, x: torch.Tensor) -> torch.Tensor:
+        self._check_input(x, checks.FLOATS, self._weights)
+        return self._quantise_and_multiply(x, x.dtype)
 
-        ops.check_activations(a, s, self.in_features, weights)
-        scale_map, layout = (self._scale_width, self._scale_edges), self._fragment_layout
-        out = ops.ternary_matmul(
-            a, weights, s, ws, bias, *scale_map, self.out_features, layout, True, dtype, self.backend
-        )
-        if key is not None:
-            self._shortcuts.learn(key, a, weights, out, bias, (s, ws, *scale_map), layout, self.backend)
-        return out
+    def _quantise_and_multiply(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        # An fp16 scale would overflow on small rows.
+        in_bf16 = x.dtype == torch.bfloat16 and not self._quantises_in_fp32
+        return self._multiply(*ops.quantize(x, x.dtype if in_bf16 else torch.float32, self.backend), dtype)
+
+    def _multiply(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        scales = (self._scales, self._bias, self._scale_width, self._scale_edges)
+        layout = (self.out_features, self._fragment_layout)
+        return ops.ternary_matmul(a, self._weights, s, *scales, *layout, True, dtype, self.backend)
 
     def dequantize(self) -> torch.Tensor:
         """The dense fp32 [N, K] weights, scales included."""
@@ -109,7 +103,6 @@ class BitLinear(PackedLinear):
 
     def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
         packed = tensors["packed"]
-        self._shortcuts = shortcut.Shortcuts()
         return {
             "_weights": bitnet.pack(bitnet.unpack(packed), self._fragment_layout),
             "_scales": tensors["ws"].clone(memory_format=torch.contiguous_format),

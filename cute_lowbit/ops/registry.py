@@ -32,13 +32,9 @@ def _refuse_backward(ctx: Any, *upstream: torch.Tensor) -> tuple:
     return tuple(_no_gradient(upstream[-1], *kind) if needed is True else None for kind, needed in wanted)
 
 
-def is_traced(value: Any) -> bool:
-    """Whether anything but a plain eager call on a plain tensor is going on."""
-    return torch.compiler.is_compiling() or type(value) is not torch.Tensor or _dispatch_modes() > 0
-
-
 def _needs_dispatcher(arguments: tuple) -> bool:
-    if is_traced(arguments[0]) or arguments[0].is_meta:
+    first = arguments[0]
+    if torch.compiler.is_compiling() or type(first) is not torch.Tensor or _dispatch_modes() or first.is_meta:
         return True
     if torch.is_grad_enabled():
         for argument in arguments:

@@ -1,9 +1,11 @@
 """From a recipe to something that can be called on tensors."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -19,6 +21,20 @@ Launcher = Callable[[Sequence[torch.Tensor | None], Sequence[int | float]], None
 rehearsed_recipes: set[Recipe] = set()
 """What has been launched on a rehearsed device."""
 
+Logged = tuple[Launcher, Sequence[torch.Tensor | None], Sequence[int | float]]
+_log: ContextVar[list[Logged] | None] = ContextVar("launch_log", default=None)
+
+
+@contextmanager
+def logging() -> Iterator[list[Logged]]:
+    """Collect the launches that are made meanwhile."""
+    log: list[Logged] = []
+    token = _log.set(log)
+    try:
+        yield log
+    finally:
+        _log.reset(token)
+
 
 @cache
 def launcher(recipe: Recipe, device: Device) -> Launcher:
@@ -28,7 +44,7 @@ def launcher(recipe: Recipe, device: Device) -> Launcher:
         return lambda tensors, scalars: rehearsed_recipes.add(recipe)
     if device.ordinal == SIMULATED:
         host_object, ptx = disk.compiled(recipe, device.target, device.sm_count)
-        return partial(_simulate, host_object, recipe.key(device.target), ptx.read_text())
+        return _in_simulator(host_object, recipe.key(device.target), ptx.read_text())
     return _on_gpu(host_function(recipe, device), device.ordinal)
 
 
@@ -56,6 +72,8 @@ def _on_gpu(function: Callable[..., None], ordinal: int) -> Launcher:
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     def launch(tensors: Sequence[torch.Tensor | None], scalars: Sequence[int | float]) -> None:
+        if (log := _log.get()) is not None:
+            log.append((launch, tensors, scalars))
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if current_device() == ordinal:
             function(*addresses, *scalars, current_stream(ordinal))
@@ -66,7 +84,15 @@ def _on_gpu(function: Callable[..., None], ordinal: int) -> Launcher:
     return launch
 
 
-def _simulate(host_object: Any, entry: str, ptx: str, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
-    simulation = sim.active()
-    assert simulation is not None, "a simulated device exists only inside simulate()"
-    simulation.launch(host_object, entry, ptx, [*(0 if t is None else t for t in tensors), *scalars, None])
+def _in_simulator(host_object: Path, entry: str, ptx: str) -> Launcher:
+    def launch(tensors: Sequence[torch.Tensor | None], scalars: Sequence[int | float]) -> None:
+        if (log := _log.get()) is not None:
+            log.append((launch, tensors, scalars))
+        simulation = sim.active()
+        assert simulation is not None, "a simulated device exists only inside simulate()"
+        with torch._C.DisableTorchFunction():  # To whoever watches, this is a kernel and not PyTorch's work.
+            simulation.launch(
+                host_object, entry, ptx, [*(0 if t is None else t for t in tensors), *scalars, None]
+            )
+
+    return launch
