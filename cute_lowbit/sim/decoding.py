@@ -51,7 +51,7 @@ class Instruction:
         self.types = [part for part in parts if _TYPE.fullmatch(part)]
         length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in _decoders), 1)
         self.name = ".".join(parts[:length])
-        self._modifiers = [part for part in parts[length:] if part not in self.types]
+        self.modifiers = [part for part in parts[length:] if part not in self.types]
         self.blocks = False  # whether the step may return a Wait
         self.members: ScalarReader | None = None  # the lanes that must execute it together
 
@@ -62,8 +62,8 @@ class Instruction:
             step = _decoders[self.name](self)
         except (LookupError, ValueError) as error:  # It has other types or operands than the known forms.
             raise self.unknown() from error
-        if self._modifiers:
-            raise unsupported(f"the modifier .{self._modifiers[0]}")
+        if self.modifiers:
+            raise unsupported(f"the modifier .{self.modifiers[0]}")
         return _together(step, self.members) if self.members else step
 
     def unknown(self) -> SimulationError:
@@ -71,9 +71,9 @@ class Instruction:
 
     def take(self, *choices: str) -> str | None:
         """Removes and returns the first modifier that is among `choices`."""
-        found = next((modifier for modifier in self._modifiers if modifier in choices), None)
+        found = next((modifier for modifier in self.modifiers if modifier in choices), None)
         if found:
-            self._modifiers.remove(found)
+            self.modifiers.remove(found)
         return found
 
     def require(self, *choices: str) -> str:
@@ -82,14 +82,14 @@ class Instruction:
         raise self.unknown()
 
     def match(self, pattern: str) -> re.Match[str]:
-        found = next(filter(None, (re.fullmatch(pattern, modifier) for modifier in self._modifiers)), None)
+        found = next(filter(None, (re.fullmatch(pattern, modifier) for modifier in self.modifiers)), None)
         if found is None:
             raise self.unknown()
-        self._modifiers.remove(found[0])
+        self.modifiers.remove(found[0])
         return found
 
     def ignore(self, modifiers: Iterable[str]) -> None:
-        self._modifiers = [modifier for modifier in self._modifiers if modifier not in modifiers]
+        self.modifiers = [modifier for modifier in self.modifiers if modifier not in modifiers]
 
     def needs_whole_warp(self) -> None:
         self.ignore(("sync", "aligned"))

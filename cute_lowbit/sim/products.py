@@ -14,6 +14,9 @@ from .memory import SharedMemory, swizzle
 
 K_BYTES = 32  # What one instruction takes from each row of A and B.
 INTEGER_TYPES = {"s8": np.int8, "u8": np.uint8}
+_KEPT_BITS = 25  # below the largest exponent of a sum
+# Of a float64.
+_EXPONENT_FIELD, _F32_FIELDS = np.uint64(0x7FF << 52), np.uint64(2**64 - 2**29)
 
 
 class Matrix(NamedTuple):
@@ -24,25 +27,36 @@ class Matrix(NamedTuple):
     undefined: Array | None
 
 
-def _aligned_sum(a: Array, b: Array, c: Array, source: Format, kept_bits: int) -> Array:
+def _leading_bits(values: Array, number: Format) -> Array:
+    """The power of two that each value's exponent field stands for, or 0 for a zero."""
+    powers = (values.view(np.uint64) & _EXPONENT_FIELD).view(np.float64)
+    return np.minimum(np.maximum(powers, 2.0**number.min_exponent), 2.0**127) * (values != 0)
+
+
+@functools.cache
+def _table(kind: str) -> Array:
+    """The value and the leading bit of every 16-bit float."""
+    values = FORMATS[kind].decode(np.arange(1 << 16, dtype=np.uint16))
+    return np.array([values, _leading_bits(values, FORMATS[kind])])
+
+
+def _truncated_sum(a: Matrix, b: Matrix, c: Array) -> Array:
     """Lines the products and `c` up with the largest exponent, drops the bits beyond, and adds."""
-
-    def exponent(values: Array, smallest: int) -> Array:
-        return np.where(values == 0, -1000, np.maximum(np.frexp(values)[1] - 1, smallest)).astype(np.int16)
-
-    a, b = a.T[:, :, None], b.T[:, None, :]
-    top = (exponent(a, source.min_exponent) + exponent(b, source.min_exponent)).max(axis=0)
-    scale = np.ldexp(1.0, kept_bits - np.maximum(top, exponent(c, F32.min_exponent)).clip(-300))
-    terms = a * b
+    left, right = (_table(m.kind).take(m.data.view(np.uint16).T, axis=1) for m in (a, b))
+    terms, leading = left[:, :, :, None] * right[:, :, None, :]
+    largest = np.maximum(leading.max(axis=0, initial=2.0**-300), _leading_bits(c, F32))
+    scale = 2.0**_KEPT_BITS / largest
     terms *= scale
     total = (np.trunc(terms, out=terms).sum(axis=0) + np.trunc(c * scale)) / scale
-    return np.where(np.abs(total) < 2.0**128, total + 0.0, total * np.inf)
+    # Rounding towards zero: first to 24 bits, and then to the last place of a subnormal number.
+    total = (total.view(np.uint64) & _F32_FIELDS).view(np.float64)
+    return F32.encode(np.trunc(total * 2.0**149) * 2.0**-149 + 0.0)
 
 
-def multiply_add(a: Matrix, b: Matrix, c: Array, capability: int | None, saturate: bool = False) -> Array:
+def multiply_add(a: Matrix, b: Matrix, c: Array, truncates: bool, saturate: bool = False) -> Array:
     """The bits of `a @ b.T + c`, with an s32 or f32 `c`.
 
-    Floats are summed as the tensor cores of that compute `capability` do, or exactly if it is None.
+    Floats are summed as an H100 sums them if `truncates`, and otherwise in float64, rounded once.
     """
     if a.kind in INTEGER_TYPES:
         # 32 products of bytes stay below 2^24, so float32 is exact, and has the fast matmul.
@@ -51,16 +65,10 @@ def multiply_add(a: Matrix, b: Matrix, c: Array, capability: int | None, saturat
         if saturate:
             return (product.astype(np.int64) + c.view(np.int32)).clip(-(2**31), 2**31 - 1).astype(np.uint32)
         return product.view(np.uint32) + c
+    if truncates:
+        return _truncated_sum(a, b, F32.decode(c))
     left, right = (FORMATS[m.kind].decode(m.data) for m in (a, b))
-    if capability is None:
-        return F32.encode(left @ right.T + F32.decode(c))
-    step, kept_bits = (16, 25) if capability >= 90 else (8, 24)
-    for k in range(0, left.shape[1], step):
-        part = slice(k, k + step)
-        c = F32.encode(
-            _aligned_sum(left[:, part], right[:, part], F32.decode(c), FORMATS[a.kind], kept_bits), "rz"
-        )
-    return c
+    return F32.encode(left @ right.T + F32.decode(c))
 
 
 def undefined_outputs(a: Matrix, b: Matrix, c: Array | None) -> Array | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import numpy as np
 
 from ..decoding import Instruction, Step, decodes
-from ..floats import FORMATS, ROUNDINGS, Format, sticky_sum
+from ..floats import BF16, FORMATS, ROUNDINGS, Format, sticky_sum
 from ..lanes import Array
 from ..registers import size_of, storage
 from .elementwise import Function, elementwise, in_parts
@@ -79,10 +80,22 @@ def writer(instruction: Instruction, number: Format, rounding: str, flushes: boo
     return write
 
 
+def _native(operation: Function, number: Format, register: np.dtype[Any], general: Function) -> Function:
+    """NumPy rounds these as the GPU does, in a fraction of the time, but has other NaNs."""
+    dtype = np.dtype(f"f{number.size}")
+
+    def function(a: Array, b: Array) -> Array:
+        result = operation(a.view(dtype), b.view(dtype))
+        return general(a, b) if np.count_nonzero(np.isnan(result)) else result.view(register)
+
+    return function
+
+
 @decodes("fma", "rcp", "sqrt", "rsqrt", "ex2", "lg2", "tanh", "copysign")
 def arithmetic(instruction: Instruction) -> Step:
     kind, *others = instruction.types
     number, register = FORMATS[kind], storage(kind)
+    plain = not others and number is not BF16 and set(instruction.modifiers) <= {"rn"}
     rounding, flushes = instruction.take(*ROUNDINGS) or "rn", bool(instruction.take("ftz"))
     instruction.take("approx", "full")
     operation, arity = _operation(instruction, rounding)
@@ -94,11 +107,12 @@ def arithmetic(instruction: Instruction) -> Step:
     write = writer(instruction, number, rounding, flushes)
 
     def function(*sources: Array) -> Array:
-        return write(operation(*[read(bits) for read, bits in zip(readers, sources, strict=True)])).view(
-            register
-        )
+        values = [read(bits) for read, bits in zip(readers, sources, strict=True)]
+        return write(operation(*values)).view(register)
 
-    return elementwise(instruction, function, kinds, in_parts(number.size, size_of(kind) // number.size))
+    is_native = plain and instruction.name in ("add", "sub", "mul")
+    chosen = _native(operation, number, register, function) if is_native else function
+    return elementwise(instruction, chosen, kinds, in_parts(number.size, size_of(kind) // number.size))
 
 
 _ORDERED: dict[str, Function] = {

@@ -44,7 +44,7 @@ def _accumulate(
     warp: Warp, a: Matrix, b: Matrix, addends: list[int] | None, results: list[int], saturate: bool
 ) -> None:
     c, c_undefined = warp.read_all(addends) if addends else (np.zeros((len(results), 32), np.uint32), None)
-    d = multiply_add(a, b, _to_matrix(c), warp.device.target.capability, saturate)
+    d = multiply_add(a, b, _to_matrix(c), truncates=True, saturate=saturate)
     undefined = undefined_outputs(a, b, None if c_undefined is None else _to_matrix(c_undefined.any(axis=2)))
     if undefined is not None:
         undefined = _to_registers(undefined)[:, :, None].repeat(4, axis=2)

@@ -165,7 +165,8 @@ def _a_reader(
 
 def _multiply(a: Matrix, b: Matrix, accumulator: _Tile, adds: bool, saturate: bool) -> None:
     c, undefined = accumulator.get() if adds else (np.zeros((len(a.data), len(b.data)), np.uint32), None)
-    accumulator.put(multiply_add(a, b, c, None, saturate), undefined_outputs(a, b, undefined))
+    d = multiply_add(a, b, c, truncates=False, saturate=saturate)
+    accumulator.put(d, undefined_outputs(a, b, undefined))
 
 
 @decodes("tcgen05.mma")
