@@ -138,7 +138,7 @@ FAULTS = {
             "exit",
             "mbarrier.arrive",
             {
-                "st.shared": "@leader mbarrier.init.shared.b64 [base], 64; fence.mbarrier_init.release.cluster;",
+                "st.shared": "@leader mbarrier.init.shared.b64 [base], 64; fence.acq_rel.cluster;",
                 "mapa": "mapa.shared::cluster.u32 r3, base, r2;",
                 "ld.shared": "mbarrier.arrive.shared::cluster.b64 _, [r3];\nret;",
             },

@@ -1,4 +1,4 @@
-"""Ordinary instructions against NumPy and Python's integers. On a GPU, the same answers check the hardware."""
+"""Ordinary instructions against NumPy and Python's integers. A GPU must give the same answers."""
 
 from fractions import Fraction
 
