@@ -83,6 +83,8 @@ class Tcgen05Gemm(Gemm):
         thread = Int32(cute.arch.thread_idx()[0])
         warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
         rings, outlet, allocation = self._divide_shared_memory()
+        # A step of unknown sign would have every loop over tiles compiled for both directions.
+        schedule = schedule._replace(workers=cutlass.max(schedule.workers, 1))
 
         if warp == self.weight_warp:
             self.feed.set_up(rings.weights, maps[:1], releases=self.decode_warps)
@@ -93,7 +95,7 @@ class Tcgen05Gemm(Gemm):
         cute.arch.sync_threads()
         # No sooner: the next kernel could take the tensor memory, and keep it while it waits for this one.
         dependent.admit_next()
-        memory = Int32(cute.arch.make_warp_uniform(ptx.load("shared", allocation)[0]))
+        [memory] = ptx.load("shared", allocation)
 
         if warp < _EPILOGUE_WARPS:
             self.epilogue.run(problem, schedule, rings.sums, outlet, memory, thread)
@@ -105,6 +107,9 @@ class Tcgen05Gemm(Gemm):
             self.feed.produce(Int32(1), problem, schedule, rings.x, maps)
         else:
             self._multiply(problem, schedule, rings, memory)
+        if cutlass.const_expr(self.tile.split > 1):
+            # Tensor memory is free by now, so no block holds any while it waits for the others.
+            self.epilogue.merge(problem, schedule, outlet, thread)
 
     def _divide_shared_memory(self) -> tuple[_Rings, Outlet, Int32]:
         """The decoder's table comes first, and the word that `allocate` writes comes last."""
@@ -174,7 +179,6 @@ class Tcgen05Gemm(Gemm):
             [self.decoder.fragment(words, step) for step in range(self.unit_steps)] for words in loaded
         ]
 
-        # Registers serve as one more slot, so two in tensor memory keep the tensor core busy.
         tensor_memory.await_signal(rings.operands.free, operand.slot, operand.phase ^ 1)
         rows = self._operand_address(memory, operand.slot) + at_lane(UNIT_ROWS * row_tile)
         for unit, fragments in zip(units, decoded, strict=True):

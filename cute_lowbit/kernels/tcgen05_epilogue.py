@@ -46,8 +46,6 @@ def _sync() -> None:
 
 
 class TensorMemoryEpilogue:
-    """For the block's first four warps."""
-
     def __init__(self, gemm: Gemm) -> None:
         self.gemm, self.tile = gemm, gemm.tile
         tokens, split = self.tile.tokens, self.tile.split
@@ -64,26 +62,40 @@ class TensorMemoryEpilogue:
         memory: Int32,
         thread: Int32,
     ) -> None:
+        """By the first warpgroup: store each of the block's tiles, or stage its part of one for `merge`."""
         tile = self.tile
         dependent.await_previous()
         cursor = Cursor.start()
         for index in cutlass.range(Schedule.first(self.gemm), schedule.tiles, schedule.workers, unroll=1):
             corner = Schedule.corner(schedule, self.gemm, index)
             self.epilogue.publish(problem, self.epilogue.fetch(problem, thread, *corner), outlet.side, thread)
-            address = memory + cursor.slot * tile.tokens + at_lane(thread & -WARP)
-            job = _Job(thread, outlet, address, corner, cutlass.min(problem.m - corner[0], tile.tokens))
-            if cutlass.const_expr(tile.split > 1):
-                tensor_memory.await_signal(sums.full, cursor.slot, cursor.phase)
-                self._stage_all(job)
-                # Freed before the cluster meets, since its other blocks may be waiting for tensor memory.
-                tensor_memory.signal(sums.free, cursor.slot, thread & 31)
-                self._finish_in_cluster(problem, job)
-            else:
+            if cutlass.const_expr(tile.split == 1):
                 _sync()
-                tensor_memory.await_signal(sums.full, cursor.slot, cursor.phase)
+            address = memory + cursor.slot * tile.tokens + at_lane(thread & -WARP)
+            job = _Job(thread, outlet, address, corner, self._tokens_inside(problem, corner))
+            tensor_memory.await_signal(sums.full, cursor.slot, cursor.phase)
+            if cutlass.const_expr(tile.split == 1):
                 self._finish(self.rounds, problem, job)
-                tensor_memory.signal(sums.free, cursor.slot, thread & 31)
+            else:
+                self._stage_all(job)
+            tensor_memory.signal(sums.free, cursor.slot, thread & 31)
             cursor = Cursor.after(cursor, tile.accumulators)
+
+    def merge(self, problem: Problem, schedule: Schedule, outlet: Outlet, thread: Int32) -> None:
+        """By every thread of the cluster: add up the staged parts. Each block takes some of the tokens."""
+        corner = Schedule.corner(schedule, self.gemm, Schedule.first(self.gemm))
+        extent, rank = (self._tokens_inside(problem, corner), problem.n - corner[1]), Schedule.rank(self.gemm)
+        parts = [ptx.address_in_block(outlet.staging, block) for block in range(self.tile.split)]
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+        # Threads beyond the first warpgroup find no share of the work.
+        self.epilogue.drain(problem, parts, "shared::cluster", outlet.side, thread, corner, extent, 0, rank)
+        # A block's shared memory has to outlive the others' reads of it.
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+
+    def _tokens_inside(self, problem: Problem, corner: tuple[Int32, Int32]) -> Int32:
+        return cutlass.min(problem.m - corner[0], self.tile.tokens)
 
     def _load_round(self, job: _Job, start: Int32) -> list:
         """As [16 features][8 tokens][4 sums]."""
@@ -133,15 +145,3 @@ class TensorMemoryEpilogue:
         """The last MMA is done, so nothing uses the rings that this overwrites."""
         for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
             self._stage_round(job, start, job.outlet.staging + start * self.epilogue.pitch)
-
-    def _finish_in_cluster(self, problem: Problem, job: _Job) -> None:
-        """The other warps have left by now or are about to, and a cluster barrier does not wait for those."""
-        staging, side = job.outlet
-        cute.arch.cluster_arrive()
-        cute.arch.cluster_wait()
-        parts = [ptx.address_in_block(staging, rank) for rank in range(self.tile.split)]
-        extent, rank = (job.tokens, problem.n - job.corner[1]), Schedule.rank(self.gemm)
-        self.epilogue.drain(problem, parts, "shared::cluster", side, job.thread, job.corner, extent, 0, rank)
-        # A block's shared memory has to outlive the others' reads of it.
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()

@@ -72,4 +72,4 @@ class Tcgen05Tile(NamedTuple):
 
     def operand_slots(self, encoding: Encoding) -> int:
         spare = self.columns(encoding) - self.accumulators * self.tokens
-        return min(spare // self.operand_columns(encoding), _MOST_OPERAND_SLOTS)
+        return min(spare // self.operand_columns(encoding), self.stages, _MOST_OPERAND_SLOTS)

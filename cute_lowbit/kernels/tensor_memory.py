@@ -68,6 +68,7 @@ def signal_after_mmas(barriers: Int32, slot: Int32) -> None:
 def signal(barriers: Int32, slot: Int32, lane: Int32) -> None:
     """By a whole warp, whose loads or stores are done: make one arrival."""
     ptx.emit("tcgen05.fence::before_thread_sync", [])
+    cute.arch.sync_warp()
     ptx.emit("mbarrier.arrive.shared::cta.b64 _, [$0]", [], barriers + 8 * slot, when=lane == 0)
 
 

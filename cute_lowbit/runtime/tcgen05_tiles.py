@@ -36,10 +36,9 @@ def _split(device: Device, n: int, k: int) -> int:
 
 def _tile(device: Device, encoding: Encoding, tokens: int, split: int) -> Tcgen05Tile:
     """The widest tile up to `tokens` with enough stages."""
-    # With few tokens decoding sets the pace, so it gets more warps or longer runs between barriers.
-    few_tokens = tokens <= 64
-    decoders = 4 if few_tokens and encoding.decode_cost >= _COSTLY_DECODE else 2
-    depth = 2 if decoders == 4 or (few_tokens and encoding.operand.itemsize == 1) else 1
+    decoders = 4 if tokens <= 64 and encoding.decode_cost >= _COSTLY_DECODE else 2
+    # A unit of int8 is only four MMAs, which are over too soon to be worth their barriers.
+    depth = 2 if decoders == 4 or (tokens <= 128 and encoding.operand.itemsize == 1) else 1
     tiles = [Tcgen05Tile(tokens, decoders, depth, stages, split) for stages in range(_MOST_STAGES, 0, -1)]
     for tile in tiles:
         if (

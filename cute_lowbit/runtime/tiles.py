@@ -62,6 +62,14 @@ def menu(device: Device, backend: str, encoding: Encoding, n: int, k: int) -> tu
     return tiles
 
 
+def reachable(device: Device, backend: str, encoding: Encoding, n: int, k: int) -> set[Tile]:
+    """The menu, and that of `mma` where `auto` checks `tcgen05` against it and may have to stay on it."""
+    tiles = set(menu(device, backend, encoding, n, k))
+    if backend == "auto" and large_mainloop(device, encoding.operand) == "tcgen05":
+        tiles.update(menu(device, "mma", encoding, n, k))
+    return tiles
+
+
 def choose(device: Device, backend: str, encoding: Encoding, m: int, n: int, k: int) -> Tile:
     tiles = menu(device, backend, encoding, n, k)
     small = [tile for tile in tiles if isinstance(tile, MmaTile)]

@@ -51,7 +51,7 @@ def _cases(machines):
 
 
 REFERENCE = _cases([Machine("cpu", "torch")])
-SIMULATED = _cases([Machine("sm_80", "mma"), Machine("sm_90a", "wgmma")])
+SIMULATED = _cases([Machine("sm_80", "mma"), Machine("sm_90a", "wgmma"), Machine("sm_100a", "tcgen05")])
 GPU = _cases(Machine("cuda", backend) for backend in _gpu_backends())
 GPU_WMMA = _cases([Machine("cuda", "wmma")])
 EVERYWHERE = REFERENCE + SIMULATED + GPU
