@@ -142,7 +142,7 @@ def _is_llama_shaped(block: Any) -> bool:
             return False
     sized_by_heads = hasattr(block.self_attn, "num_heads")
     has_groups = hasattr(block.self_attn, "num_key_value_groups")
-    return has_groups and not sized_by_heads and _PROJECTIONS <= dict(block.named_modules()).keys()
+    return has_groups and not sized_by_heads and dict(block.named_modules()).keys() >= _PROJECTIONS
 
 
 class EmbeddingShard(torch.nn.Module):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-import cutlass
 import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream

@@ -1,0 +1,216 @@
+"""The decode loop gives the model's own logits, and the command its own text."""
+
+import argparse
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from bench import models as benchmark
+from cute_lowbit import from_pretrained, simulate
+from cute_lowbit.checkpoints.checkpoint import Checkpoint
+from cute_lowbit.generation import command, rehearsal
+from cute_lowbit.generation.loop import Sampling, decode
+from cute_lowbit.generation.runners import FusedRunner, PlainRunner, runner_for
+from cute_lowbit.runtime.build import recipes_of
+from tests.checkpoints import made
+from tests.checkpoints.made import IDS, error, logits
+from tests.support import machines
+
+LLAMA3_ROTATION = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+
+
+def stepwise(runner, ids=IDS, prompt=3):
+    """The logits from the prompt's last token on."""
+    with torch.inference_mode():
+        first = runner.prefill(ids[:, :prompt], ids.shape[1])
+        return torch.stack(
+            [first, *(runner.step(token) for token in ids[:, prompt:].split(1, dim=1))], 1
+        ).cpu()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "kind"),
+    [
+        ("llama", {"rope_parameters": LLAMA3_ROTATION, "mlp_bias": True}, FusedRunner),
+        ("bitnet", {}, FusedRunner),
+        ("qwen2", {}, FusedRunner),
+        ("qwen3", {"head_dim": 16}, FusedRunner),
+        ("mistral", {"sliding_window": 8}, FusedRunner),
+        ("mistral", {"sliding_window": 4}, PlainRunner),
+        ("llama", {"hidden_act": "gelu"}, PlainRunner),
+        ("gpt2", {}, PlainRunner),
+    ],
+)
+def test_runners_give_the_models_own_logits(model_type, options, kind):
+    model = made.dense_model(model_type, **options)
+    want = logits(model)[:, 2:]
+    runner = runner_for(model, IDS.shape[1])
+    assert type(runner) is kind
+    for _ in range(2):
+        assert error(stepwise(runner), want) < 1e-5
+    assert runner.replayable == (options.get("sliding_window") != 4)
+
+
+CHECKPOINTS = {
+    "gptq": (lambda folder: made.grouped_model(folder, act_order=True), True, 5e-3),
+    "gptq of many orders": (lambda f: made.grouped_model(f, act_order=True, share_order=False), False, 5e-3),
+    "bitnet": (lambda folder: made.bitnet_model(folder, dtype=torch.bfloat16), True, 0.1),
+    "bitnet with norms": (lambda folder: made.bitnet_model(folder, use_rms_norm=True), False, 3e-2),
+    "qtip": (made.qtip_model, False, 5e-3),
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_projections_fuse_where_the_format_allows(tmp_path, name):
+    make, fuses, tolerance = CHECKPOINTS[name]
+    make(tmp_path)
+    model = from_pretrained(tmp_path)
+    want = logits(model)[:, 2:]
+    runner = FusedRunner(model)
+    assert any(isinstance(layer, torch.nn.ModuleList) for layer in runner.projections()) != fuses
+    assert error(stepwise(runner), want) < tolerance
+
+
+def test_the_loop_on_its_kernels():
+    model = made.dense_model("bitnet", num_hidden_layers=1, hidden_size=64, intermediate_size=72)
+    want = logits(model)[:1, 2:5]
+    with simulate("sm_80") as run:
+        run.sm_count = 1
+        got = stepwise(FusedRunner(model.half()), IDS[:1, :5])
+    assert any(opcode.startswith("ex2") for opcode in run.instructions)
+    assert error(got, want) < 5e-3
+
+
+@machines.gpu_only
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("gptq", FusedRunner), ("bitnet", FusedRunner), ("qtip", FusedRunner), ("gptq", PlainRunner)],
+)
+def test_a_graph_decodes_as_eager_calls_do(tmp_path, back_to_back, monkeypatch, name, kind):
+    make, _, tolerance = CHECKPOINTS[name]
+    make(tmp_path)
+    model, ids = from_pretrained(tmp_path, device_map=machines.GPU_DEVICE), IDS.to(machines.GPU_DEVICE)
+    want = logits(model)[:, 2:]
+    runner = kind(model)
+    got = stepwise(runner, ids)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    eager, graphed = ([t.tolist() for t in decode(runner, ids, 40, graph=graph)] for graph in (False, True))
+    sampled = [token[0].item() for token in decode(runner, ids, 40, Sampling(100.0, 0.9))]
+    assert error(got, want) < tolerance
+    assert graphed == eager
+    assert len(replays) == 2 * 37
+    assert len(set(sampled)) > 20
+
+
+def test_sampling_follows_the_distribution():
+    scores = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(20000, 4)
+    for sampling, chances in [
+        (Sampling(), [0, 1, 0, 0]),
+        (Sampling(1e-42), [0, 1, 0, 0]),
+        (Sampling(0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        (Sampling(1.0, top_p=0.6), [0, 4 / 7, 0, 3 / 7]),
+    ]:
+        shares = sampling.choose(scores).flatten().bincount(minlength=4) / len(scores)
+        assert shares.tolist() == pytest.approx(chances, abs=0.015)
+
+
+def generate(*arguments):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return command.run(parser.parse_args([*map(str, arguments), "--device", "cpu"]))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    made.grouped_model(tmp_path, model=made.dense_model(max_position_embeddings=16, eos_token_id=None))
+    made.add_tokenizer(tmp_path)
+    return tmp_path
+
+
+def test_the_command_streams_what_transformers_generates(folder, capsys):
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_text((folder / name).read_text(), "utf-8-sig", newline="\r\n")
+    model = from_pretrained(folder)
+    for prompt, flags in [("<hi>", []), ("hi", ["--raw"])]:
+        want = model.generate(torch.tensor([list(prompt.encode())]), max_length=16)[0, len(prompt) :]
+        assert generate(folder, "--prompt", "hi", *flags) == 0
+        printed = capsys.readouterr()
+        assert printed.out == bytes(want.tolist()).decode() + "\n"
+        assert re.search(rf"{len(want)} new tokens at [\d.]+ tokens/s on cpu; memory: weights", printed.err)
+
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": [1, {want[0]}]}}')
+    generate(folder, "--prompt", "hi", "--raw")
+    assert capsys.readouterr().out == "\n"
+
+
+def test_the_tokenizer_may_come_from_the_base_model(folder, tmp_path_factory, capsys):
+    bare = tmp_path_factory.mktemp("bare")
+    made.grouped_model(bare)
+    with pytest.raises(FileNotFoundError, match="--tokenizer"):
+        generate(bare, "--prompt", "hi")
+    generate(bare, "--prompt", "hi", "--max-new-tokens", 4, "--tokenizer", folder)
+    named = capsys.readouterr().out
+    config = bare / "config.json"
+    config.write_text(config.read_text().replace("{", f'{{"_name_or_path": "{folder}", ', 1))
+    generate(bare, "--prompt", "hi", "--max-new-tokens", 4)
+    assert capsys.readouterr().out == named != "\n"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--prompt", "", "--raw"],
+        ["--prompt", "x" * 20],
+        ["--max-new-tokens", 0],
+        ["--temperature", "nan"],
+        ["--top-p", 0],
+    ],
+    ids=str,
+)
+def test_wrong_options_are_named(folder, flags):
+    with pytest.raises(ValueError, match=flags[0]):
+        generate(folder, "--prompt", "hi", *flags)
+
+
+def test_the_command_imports_without_transformers():
+    code = "import sys; sys.modules['transformers'] = None; import cute_lowbit.generation.command"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", ["gptq", "bitnet"])
+def test_a_rehearsal_finds_every_kernel_of_a_run(tmp_path, name):
+    CHECKPOINTS[name][0](tmp_path)
+    shapes = [
+        (layer.out_features, layer.in_features) for layer in rehearsal.distinct_layers(Checkpoint(tmp_path))
+    ]
+    assert sorted(shapes) == [(64, 128), (128, 128), (128, 192), (192, 128), (256, 128), (384, 128)]
+
+    def run():
+        model = from_pretrained(tmp_path)
+        logits(model)
+        list(decode(FusedRunner(model), IDS, 2))
+
+    needed = set(recipes_of(run, "sm_90a", 132))
+    assert {"combine.Combine", "attention.DecodeAttention"} < {recipe.kernel for recipe in needed}
+    assert needed <= set(recipes_of(lambda: rehearsal.rehearse(tmp_path), "sm_90a", 132))
+
+
+def test_the_benchmark_at_toy_size(tmp_path):
+    toy = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    sizes = benchmark.Sizes(prompt=2, new_tokens=2, prefill=4)
+    record = benchmark.record_of("cpu", sizes, **toy, num_key_value_heads=2, **benchmark.TOY_VOCABULARY)
+    record["rows"][0]["tokens_per_s_1"], record["rows"][1]["tokens_per_s_1"] = 900, 400
+    lines = benchmark.table(record).splitlines()
+    assert lines[-4].startswith("| BitNet-2B4T | 900 (2.25x) |")
+    assert lines[-3].startswith("| the same shape, dense bfloat16 | 400 |")
