@@ -93,10 +93,18 @@ class Epilogue:
 
     def fetch(self, problem: Problem, thread: Int32, first_token: Int32, first_feature: Int32) -> tuple:
         """Start loading the patch's scales and bias. Past an edge, the last ones stand in."""
-        tokens, scales, biases = [], [], []
-        for index in self._indices(thread, self.tokens if self.scaled else 0):
-            token = cutlass.min(first_token + index, problem.m - 1)
-            tokens.append(_fetch(problem.token_scales, token, _dtype(problem, _TOKEN_SCALES)))
+        return self.fetch_tokens(problem, thread, first_token), self.fetch_features(
+            problem, thread, first_feature
+        )
+
+    def fetch_tokens(self, problem: Problem, thread: Int32, first_token: Int32) -> list:
+        indices = self._indices(thread, self.tokens if self.scaled else 0)
+        tokens = [cutlass.min(first_token + index, problem.m - 1) for index in indices]
+        return [_fetch(problem.token_scales, token, _dtype(problem, _TOKEN_SCALES)) for token in tokens]
+
+    def fetch_features(self, problem: Problem, thread: Int32, first_feature: Int32) -> tuple[list, list]:
+        """These are as cold as the weights, and as free to be fetched early."""
+        scales, biases = [], []
         for index in self._indices(thread, self.features):
             feature = cutlass.min(first_feature + index, problem.n - 1)
             biases.append(_fetch(problem.bias, feature, _dtype(problem, _BIAS)))
@@ -104,11 +112,11 @@ class Epilogue:
                 segment = ptx.quotient(feature, problem.scale_width)
                 segment += sum(Int32(feature >= edge) for edge in problem.scale_edges)
                 scales.append(_fetch(problem.feature_scales, segment, _dtype(problem, _FEATURE_SCALES)))
-        return tokens, scales, biases
+        return scales, biases
 
     def publish(self, problem: Problem, fetched: tuple, side: Int32, thread: Int32) -> None:
         """Put what `fetch` returned into shared memory, as fp32."""
-        tokens, scales, biases = fetched
+        tokens, (scales, biases) = fetched
         for place, which, values in ((self.biases, _BIAS, biases), (self.scales, _FEATURE_SCALES, scales)):
             for index, value in zip(self._indices(thread, self.features), values, strict=False):
                 widened = _widen(value, _dtype(problem, which))

@@ -38,7 +38,7 @@ class Problem(NamedTuple):
     scale_edges: tuple[Int32, Int32, Int32]
     """`segment(n)` is `n // scale_width`, plus one for every edge that n has reached."""
     settled: Int32
-    """Whether the weights and table are older than the previous kernel, and may be read before it ends."""
+    """Whether all inputs but x and token_scales are older than the previous kernel, and may be read early."""
 
 
 class Gemm:

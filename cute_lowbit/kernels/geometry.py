@@ -74,12 +74,14 @@ class MmaTile(NamedTuple):
         weights = self.row_warps * self.row_tiles * self.depth * encoding.unit_bytes
         return _whole_lines(weights) + self.tokens * self.depth * unit_x_bytes(encoding)
 
+    def part_bytes(self, encoding: Encoding) -> int:
+        """Their ring of stages, which later takes their sums."""
+        staging = _whole_lines(self.tokens * staging_pitch(self.features))
+        return max(self.stages * self.slot_bytes(encoding), staging)
+
     def shared_bytes(self, encoding: Encoding) -> int:
-        ring = self.stages * self.slot_bytes(encoding)
-        staging = self.tokens * staging_pitch(self.features)
-        return (
-            encoding.table_bytes + side_bytes(self.tokens, self.features) + self.k_warps * max(ring, staging)
-        )
+        parts = self.k_warps * self.part_bytes(encoding)
+        return encoding.table_bytes + side_bytes(self.tokens, self.features) + parts
 
 
 class WgmmaTile(NamedTuple):
@@ -94,8 +96,6 @@ class WgmmaTile(NamedTuple):
     stages: int
     split: int
     """Blocks of a cluster that share K. With 1, blocks are persistent instead."""
-    batch: int = 2
-    lead: int = 0
 
     @property
     def group_features(self) -> int:

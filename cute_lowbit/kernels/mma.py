@@ -48,6 +48,7 @@ class MmaGemm(Gemm):
         self.run_bytes = tile.depth * encoding.unit_bytes
         self.x_run_bytes = tile.depth * self.unit_x_bytes
         self.slot_bytes = tile.slot_bytes(encoding)
+        self.part_bytes = tile.part_bytes(encoding)
         self.x_offset = self.slot_bytes - tile.tokens * self.x_run_bytes
 
     @cute.jit
@@ -86,6 +87,9 @@ class MmaGemm(Gemm):
             dependent.await_previous()
         for stage in cutlass.range_constexpr(tile.stages):
             self._copy_weights(problem, warp, stage, stage)
+        # The last warps have the least of K, so they see to the scales.
+        from_end = tile.threads - 1 - thread
+        features = self.epilogue.fetch_features(problem, from_end, corner[1])
         if cutlass.const_expr(self.encoding.table_bytes > 0):
             self.decoder.fill_table(table, problem.table, thread, tile.threads)
             cute.arch.sync_threads()
@@ -93,16 +97,18 @@ class MmaGemm(Gemm):
         for stage in cutlass.range_constexpr(tile.stages):
             self._copy_x(problem, warp, stage, stage)
             cute.arch.cp_async_commit_group()
-        self.epilogue.publish(problem, self.epilogue.fetch(problem, thread, *corner), side, thread)
+        # Without the branch, the assembler would hold back the copies above until the scales had come.
+        if from_end < max(tile.tokens, tile.features):
+            tokens = self.epilogue.fetch_tokens(problem, from_end, corner[0])
+            self.epilogue.publish(problem, (tokens, features), side, from_end)
 
         sums = self._multiply(problem, warp, table)
 
         cute.arch.cp_async_wait_group(0)
+        self._sync_part(warp)
+        self._stage(sums, warp.ring, warp)
         cute.arch.sync_threads()
-        part_bytes = tile.tokens * self.epilogue.pitch
-        self._stage(sums, work + warp.part * part_bytes, warp)
-        cute.arch.sync_threads()
-        parts = [work + part * part_bytes for part in range(tile.k_warps)]
+        parts = [work + part * self.part_bytes for part in range(tile.k_warps)]
         self.epilogue.drain(
             problem, parts, "shared", side, thread, corner, (warp.tokens, tile_count * UNIT_ROWS)
         )
@@ -126,7 +132,7 @@ class MmaGemm(Gemm):
             lane=thread & 31,
             row=row,
             part=part,
-            ring=work + part * (tile.stages * self.slot_bytes),
+            ring=work + part * self.part_bytes,
             weight_rows=[problem.weights + Int64(index) * Int64(problem.weight_pitch) for index in tiles],
             x=problem.x + Int64(first_token) * Int64(problem.x_pitch),
             tokens=cutlass.min(problem.m - first_token, tile.tokens),

@@ -25,7 +25,7 @@ from cute_lowbit.kernels.rounds import Rounds
 _REGISTER_FILE = 65536
 _PRODUCER_REGISTERS = 24
 _CONSUMER_BARRIER = 8
-_LEAD_BARRIER = 9
+_BATCH_STEPS = 2
 
 
 class _Consumer(NamedTuple):
@@ -119,23 +119,20 @@ class WgmmaGemm(Gemm):
         self, problem: Problem, schedule: Schedule, ring: Ring, mma: cute.TiledMma, me: _Consumer
     ) -> None:
         tile = self.tile
+        if problem.settled == 0:
+            dependent.await_previous()
+        corner = self._corner(schedule, Schedule.first(self), me)
+        features = self.epilogue.fetch_features(problem, me.thread, corner[1])
         if cutlass.const_expr(self.encoding.table_bytes > 0):
-            if problem.settled == 0:
-                dependent.await_previous()
-            self.decoder.fill_table(
-                me.table, problem.table, me.group * WARPGROUP + me.thread, self.consumer_threads
-            )
+            thread = me.group * WARPGROUP + me.thread
+            self.decoder.fill_table(me.table, problem.table, thread, self.consumer_threads)
             cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=self.consumer_threads)
         dependent.await_previous()
+        fetched = (self.epilogue.fetch_tokens(problem, me.thread, corner[0]), features)
 
         shape = mma.partition_shape_C((64, tile.tokens))
         sums = [cute.make_rmem_tensor(shape, self.sum_type) for _ in range(tile.row_tiles)]
         cursor = Cursor.start()
-        if cutlass.const_expr(tile.lead > 0):
-            if me.group == 1:
-                ptx.emit("nanosleep.u32 $0", [], tile.lead)
-        corner = self._corner(schedule, Schedule.first(self), me)
-        fetched = self.epilogue.fetch(problem, me.thread, *corner)
         for index in cutlass.range(Schedule.first(self), schedule.tiles, schedule.workers, unroll=1):
             self.epilogue.publish(problem, fetched, me.side, me.thread)
             cursor = self._multiply(sums, Schedule.k_range(schedule, self), ring, cursor, mma, me)
@@ -191,8 +188,8 @@ class WgmmaGemm(Gemm):
                 self.feed.unit_address(ring, slot, first_row + row, unit) for row in range(tile.row_tiles)
             ]
             loaded = [self.decoder.load(address, lane, me.table) for address in addresses]
-            for first in range(0, self.unit_steps, tile.batch):
-                steps = range(first, first + tile.batch)
+            for first in range(0, self.unit_steps, _BATCH_STEPS):
+                steps = range(first, first + _BATCH_STEPS)
                 fragments = [[self._fragment(mma, words, step) for words in loaded] for step in steps]
                 warpgroup.fence()
                 for step, rows in zip(steps, fragments, strict=True):

@@ -178,6 +178,7 @@ def ternary_matmul(
     out = a.new_empty((*a.shape[:-1], rows), dtype=dtype)
     if len(scale_edges) > gemm.MAX_SCALE_EDGES:
         ws, scale_width, scale_edges = bitnet.column_scales(ws, rows, scale_width, scale_edges), 1, ()
+        settled = False
     scales = (s, ws, scale_width, scale_edges)
     if not s.numel():
         pass
