@@ -29,15 +29,19 @@ class Config(NamedTuple):
             raise TypeError(f"config is a {type(config).__name__}; wanted the quantization_config dict")
         given = {str(key).lower(): value for key, value in config.items() if value is not None}
 
-        def setting(*names: str, default: Any = None) -> Any:
-            return next((given[name] for name in names if name in given), default)
+        def setting(*names: str) -> Any:
+            return next((given[name] for name in names if name in given), None)
 
         def choice(allowed: tuple[str, ...], *names: str) -> str:
-            value = setting(*names, default=allowed[0])
-            text = str(getattr(value, "value", value)).lower().removeprefix("torch.")
-            if text not in allowed:
-                raise ValueError(f"config has {names[0]} {value!r}; wanted {' or '.join(map(repr, allowed))}")
-            return text
+            texts = {
+                name: str(getattr(given[name], "value", given[name])).lower().removeprefix("torch.")
+                for name in names
+                if name in given
+            }
+            for name, text in texts.items():
+                if text not in allowed:
+                    raise ValueError(f"config has {name} {text!r}; wanted {' or '.join(map(repr, allowed))}")
+            return next(iter(texts.values()), allowed[0])
 
         choice(("gptq",), "quant_method", "method")
         choice(("int32",), "pack_dtype")

@@ -11,7 +11,6 @@ share a scale and a zero point. A unit holds, in this order:
 """
 
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -65,7 +64,6 @@ class Columns(NamedTuple):
     """int32: the group of each set."""
 
 
-@cache
 def encoding(layout: Layout, operand: torch.dtype) -> Encoding:
     """Describe units to the kernels, with the cheapest arithmetic that rounds each weight only once."""
     exact_scales = layout.scale_dtype == operand or layout.scales_fit_both
@@ -120,11 +118,10 @@ def _sets_of(sizes: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def _padded_order(order: torch.Tensor, sizes: torch.Tensor, widths: torch.Tensor) -> torch.Tensor:
+    """It ends at the first multiple of 8 that covers the inputs, so a short last group costs no padding."""
     padding = widths - sizes
-    columns = torch.arange(len(order), device=order.device) + (padding.cumsum(0) - padding).repeat_interleave(
-        sizes
-    )
-    x_map = order.new_full((int(widths.sum()),), -1, dtype=torch.int32)
+    columns = torch.arange(len(order), device="cpu") + (padding.cumsum(0) - padding).repeat_interleave(sizes)
+    x_map = order.new_full((int(columns[-1]) // 8 * 8 + 8,), -1, dtype=torch.int32)
     x_map[columns] = order.int()
     return x_map
 

@@ -14,12 +14,24 @@ from cute_lowbit.kernels import dependent, halves, ptx
 from cute_lowbit.kernels.gemm import shared_base
 from cute_lowbit.kernels.geometry import ceil_div
 
-_PIECE_BYTES = 16
+PIECE_BYTES = 16
 _PIECE_VALUES = 8
 
 
 def _pair(low: Int32, high: Int32) -> Int32:
     return halves.pick_bytes(low, high, 0x5410)
+
+
+def piece_inputs(x_map: Int64, piece: Int32) -> list[Int32]:
+    """The map's entries for 16 bytes of output."""
+    address = x_map + Int64(piece) * (4 * _PIECE_VALUES)
+    return [index for half in (0, 16) for index in ptx.load("global", address + half, 4)]
+
+
+def pick(row: Int32, inputs: list[Int32]) -> list[Int32]:
+    """Those 16 bytes, from a row in shared memory."""
+    values = [ptx.load_narrow("shared", row + 2 * index, 16) for index in inputs]
+    return [_pair(*values[i : i + 2]) for i in range(0, _PIECE_VALUES, 2)]
 
 
 class DirectGather:
@@ -76,7 +88,7 @@ class _Rows(NamedTuple):
 
     def slot(self, index: Int32 | int) -> Int32:
         """Each staged row follows a piece of zeros, which is where -1 points."""
-        return self.ring + index * (self.size + _PIECE_BYTES) + _PIECE_BYTES
+        return self.ring + index * (self.size + PIECE_BYTES) + PIECE_BYTES
 
 
 class StagedGather:
@@ -109,7 +121,7 @@ class StagedGather:
             grid=[workers, parts],
             block=[threads],
             max_number_threads=[1024, 1, 1],
-            smem=slots * (2 * k + _PIECE_BYTES),
+            smem=slots * (2 * k + PIECE_BYTES),
             stream=stream,
             **dependent.launch_options(dependent_launch),
         )
@@ -123,7 +135,7 @@ class StagedGather:
         worker, workers = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.grid_dim()[0])
         first_piece = Int32(cute.arch.block_idx()[1]) * self.pieces * threads + thread
         pieces = [first_piece + index * threads for index in range(self.pieces)]
-        inputs = [self._inputs(x_map, cutlass.min(piece, row_pieces - 1)) for piece in pieces]
+        inputs = [piece_inputs(x_map, cutlass.min(piece, row_pieces - 1)) for piece in pieces]
         rows = _Rows(x, m, row_bytes, shared_base())
         ptx.store("shared", rows.slot(thread) - 4, [Int32(0)], when=thread < slots)
         dependent.await_previous()
@@ -136,27 +148,19 @@ class StagedGather:
             cute.arch.cp_async_wait_group(ahead - 1)
             cute.arch.sync_threads()
             self._fetch(rows, token + ahead * workers, free)
-            target = out + Int64(token) * Int64(row_pieces) * _PIECE_BYTES
+            target = out + Int64(token) * Int64(row_pieces) * PIECE_BYTES
             for index in cutlass.range_constexpr(self.pieces):
-                words = self._pick(_Rows.slot(rows, slot), inputs[index])
-                address = target + Int64(pieces[index]) * _PIECE_BYTES
+                words = pick(_Rows.slot(rows, slot), inputs[index])
+                address = target + Int64(pieces[index]) * PIECE_BYTES
                 ptx.store("global", address, words, when=pieces[index] < row_pieces)
             slot, free = Int32(cutlass.select_(slot == ahead, 0, slot + 1)), slot
 
     @cute.jit
     def _fetch(self, rows: _Rows, token: Int32, slot: Int32) -> None:
         source, target = rows.x + Int64(token) * Int64(rows.size), _Rows.slot(rows, slot)
-        first = Int32(cute.arch.thread_idx()[0]) * _PIECE_BYTES
-        step = Int32(cute.arch.block_dim()[0]) * _PIECE_BYTES
+        first = Int32(cute.arch.thread_idx()[0]) * PIECE_BYTES
+        step = Int32(cute.arch.block_dim()[0]) * PIECE_BYTES
         if token < rows.m:
             for offset in cutlass.range(first, rows.size, step, unroll=1):
                 ptx.copy_async(target + offset, source + Int64(offset), Boolean(False))
         cute.arch.cp_async_commit_group()
-
-    def _inputs(self, x_map: Int64, piece: Int32) -> list[Int32]:
-        address = x_map + Int64(piece) * (4 * _PIECE_VALUES)
-        return [index for half in (0, 16) for index in ptx.load("global", address + half, 4)]
-
-    def _pick(self, row: Int32, inputs: list[Int32]) -> list[Int32]:
-        values = [ptx.load_narrow("shared", row + 2 * index, 16) for index in inputs]
-        return [_pair(*values[i : i + 2]) for i in range(0, _PIECE_VALUES, 2)]

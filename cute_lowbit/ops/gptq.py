@@ -1,20 +1,20 @@
 """GPTQ's fused product, and the checks on a checkpoint's tensors."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 
 from cute_lowbit.formats import gptq_units
-from cute_lowbit.formats.encoding import UNIT_ROWS
+from cute_lowbit.formats.encoding import UNIT_ROWS, Encoding
 from cute_lowbit.formats.gptq_units import Layout
 from cute_lowbit.kernels.geometry import ceil_div
 from cute_lowbit.ops import checks
 from cute_lowbit.ops.checks import dense
 from cute_lowbit.ops.registry import operator
-from cute_lowbit.runtime import gemm
-from cute_lowbit.runtime.devices import Unavailable, device_for, fall_back
-from cute_lowbit.runtime.gather import gather
+from cute_lowbit.runtime import gather, gemm, tiles
+from cute_lowbit.runtime.devices import Device, Unavailable, device_for, fall_back
 
 
 def check_tensors(
@@ -87,23 +87,27 @@ def gptq_matmul(
         _by_reference(x, weights, x_map, bias, layout, out)
     else:
         try:
-            mainloop = _mainloop(backend, bits, x.dtype)
+            mainloop, encoding = _choose(device, backend, layout, x.dtype)
             padded = dense(x, 8 * ceil_div(x.shape[-1], 8))
-            gathered = padded if x_map is None else gather(device, padded, x_map)
-            encoding = gptq_units.encoding(layout, x.dtype)
-            gemm.multiply(device, mainloop, encoding, gathered, weights, out, True, bias)
+            if x_map is None:
+                gemm.multiply(device, mainloop, encoding, padded, weights, out, True, bias)
+            else:
+                gather.multiply(device, mainloop, encoding, padded, x_map, weights, out, bias)
         except Unavailable as reason:
             fall_back(reason, backend)
             _by_reference(x, weights, x_map, bias, layout, out)
     return out if n == rows else out[..., :n].contiguous()
 
 
-def _mainloop(backend: str, bits: int, dtype: torch.dtype) -> str:
+@cache
+def _choose(device: Device, backend: str, layout: Layout, dtype: torch.dtype) -> tuple[str, Encoding]:
     if dtype == torch.float32:
         raise Unavailable("GPTQ's kernels take float16 or bfloat16 activations, and x is float32")
-    if bits == 8 and backend in ("wgmma", "tcgen05"):
+    tiles.check_mainloop(device, backend, dtype)
+    # An 8-bit unit is wider than a TMA box.
+    if layout.bits == 8 and backend in ("wgmma", "tcgen05"):
         raise Unavailable(f"backend {backend!r} can't fetch the wide tiles of 8-bit GPTQ layers; use 'mma'")
-    return "mma" if bits == 8 and backend == "auto" else backend
+    return "mma" if layout.bits == 8 else backend, gptq_units.encoding(layout, dtype)
 
 
 def _by_reference(

@@ -1,11 +1,12 @@
-"""Launching the gather that puts activations in the order of a layer's columns."""
+"""Launching a product whose activations must first be put in the order of the weights' columns."""
 
 from functools import lru_cache
 
 import torch
 
-from cute_lowbit.kernels.geometry import WARP, ceil_div
-from cute_lowbit.runtime import settings
+from cute_lowbit.formats.encoding import Encoding
+from cute_lowbit.kernels.geometry import WARP, MmaTile, ceil_div
+from cute_lowbit.runtime import gemm, settings, tiles
 from cute_lowbit.runtime.devices import REHEARSED, Device
 from cute_lowbit.runtime.launch import Launcher, launcher, rehearsed_recipes
 from cute_lowbit.runtime.recipe import Recipe
@@ -15,6 +16,42 @@ _DIRECT, _STAGED = Recipe("gather.DirectGather"), Recipe("gather.StagedGather", 
 # The direct gather moves a 32-byte sector for each value, which is cheap only while an SM has few.
 _DIRECT_VALUES_PER_SM = 1024
 _MOST_THREADS = 1024
+# The product gathers a single token itself if the token leaves room for weights, and the map fits registers.
+_FUSED_INPUTS_PER_THREAD = 32
+_FUSED_MOST_K = 8192
+_FUSED_ROOM_STEP = 4096
+
+
+def multiply(
+    device: Device,
+    backend: str,
+    encoding: Encoding,
+    x: torch.Tensor,
+    x_map: torch.Tensor,
+    weights: torch.Tensor,
+    out: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> None:
+    """`gemm.multiply` of `x[..., x_map]`, for settled weights. A map as wide as x is a permutation."""
+    k = x.shape[-1]
+    single = x.numel() == k or device.ordinal == REHEARSED
+    if single and x_map.shape[0] == k and (fused := _fused(device, backend, encoding, out.shape[-1], k)):
+        _, scalars = gemm.prepare(device, backend, encoding, x, weights, out, True, bias, None)
+        fused((x, weights, x_map, out, None, None, bias), scalars)
+        if device.ordinal != REHEARSED:
+            return
+    gemm.multiply(device, backend, encoding, gather(device, x, x_map), weights, out, True, bias)
+
+
+@lru_cache(maxsize=1024)
+def _fused(device: Device, backend: str, encoding: Encoding, n: int, k: int) -> Launcher | None:
+    if k > _FUSED_MOST_K:
+        return None
+    roomy = encoding._replace(table_bytes=_FUSED_ROOM_STEP * ceil_div(2 * k, _FUSED_ROOM_STEP))
+    tile = tiles.choose(device, backend, roomy, 1, n, k)
+    if not isinstance(tile, MmaTile) or k > _FUSED_INPUTS_PER_THREAD * tile.threads:
+        return None
+    return launcher(Recipe("gathering_mma.GatheringMmaGemm", (roomy, tile)), device)
 
 
 def gather(device: Device, x: torch.Tensor, x_map: torch.Tensor) -> torch.Tensor:

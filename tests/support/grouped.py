@@ -80,7 +80,7 @@ def random_layer(n, k, backend="auto", **options):
 
 def assert_as_accurate_as_torch(got, x, weights, bias=None):
     """`got` errs by at most twice what PyTorch's dense product with these [K, N] weights does."""
-    got, x = got.cpu(), x.cpu()
+    got, x = got.to(weights.device), x.to(weights.device)
     exact = x.double() @ weights.double() + (0 if bias is None else bias.double())
     dense = torch.nn.functional.linear(x, weights.T, None if bias is None else bias.to(x.dtype))
     assert (got.dtype, got.shape) == (dense.dtype, dense.shape)

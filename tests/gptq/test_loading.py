@@ -1,0 +1,208 @@
+"""What a layer makes of a checkpoint: zero points, group indices, configs, and the bytes that it holds."""
+
+import random
+
+import pytest
+import torch
+
+from cute_lowbit import GPTQLinear
+from tests.support.compare import assert_same_bits
+from tests.support.grouped import checkpoint, packed
+
+pytestmark = pytest.mark.filterwarnings("error")
+GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+
+
+def build(made, config=(), **tensors):
+    given = dict(zip(("qweight", "qzeros", "scales", "g_idx"), made.tensors(), strict=True)) | tensors
+    return GPTQLinear(**given, config=made.config | dict(config))
+
+
+def assert_holds(layer, made):
+    assert_same_bits(layer.dequantize().T, made.weights(made.scales.dtype))
+
+
+def with_extreme_zeros(bits, version):
+    made = checkpoint(32, 64, 32, bits=bits, version=version)
+    made.zeros[:, :6] = [0, 2**bits - 1, 0, 0, 1, 0]
+    return made
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_version_2_stores_the_lowest_and_highest_zeros_as_they_are(bits):
+    made = with_extreme_zeros(bits, version=2)
+    assert_holds(made.layer(), made)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_version_1_wraps_each_field_and_warns(bits):
+    made = with_extreme_zeros(bits, version=1)
+    with pytest.warns(UserWarning, match="field of all ones"):
+        assert_holds(made.layer(), made)
+
+
+@pytest.mark.parametrize(("bits", "ones"), [(2, 0x55555555), (3, None), (4, 0x11111111), (8, 0x01010101)])
+def test_version_1_by_gptqmodel_borrows_across_a_word_except_at_3_bits(bits, ones):
+    made = with_extreme_zeros(bits, version=1)
+    qzeros = packed(made.zeros.T, bits).T - ones if ones else made.tensors()[1]
+    layer = build(made, GPTQMODEL, qzeros=qzeros)
+    assert_holds(layer, made)
+    assert_same_bits(layer.state_dict()["qzeros"], qzeros)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize(("version", "label", "meant"), [(1, "gptq_v2", "gptq"), (2, "gptq", "gptq_v2")])
+def test_a_mislabelled_version(bits, version, label, meant):
+    made = checkpoint(32, 64, 32, bits=bits, sym=True, version=version)
+    for sym in (True, None):
+        with pytest.raises(ValueError, match=f"should probably say '{meant}'"):
+            build(made, {"checkpoint_format": label, "sym": sym})
+    with pytest.warns(UserWarning, match=f"should probably say '{meant}'"):
+        build(made, {"checkpoint_format": label, "sym": False})
+
+
+def test_the_zeros_are_believed_over_sym():
+    made = checkpoint(16, 64, 32)
+    with pytest.warns(UserWarning, match="config has sym set, but qzeros"):
+        assert_holds(build(made, {"sym": True}), made)
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_g_idx_is_believed_over_desc_act(act_order):
+    made = checkpoint(16, 256, 32, act_order=act_order)
+    layer = build(made, {"desc_act": not act_order})
+    assert_holds(layer, made)
+    assert (layer._x_map is not None) == act_order
+
+
+def test_a_g_idx_of_zeros_means_none_unless_the_layer_fits_in_one_group():
+    made = checkpoint(16, 160, 64)
+    blank = torch.zeros_like(made.g_idx)
+    assert_holds(build(made, g_idx=None), made)
+    assert_holds(build(made, g_idx=blank), made)
+    assert_same_bits(build(made, g_idx=blank).state_dict()["g_idx"], blank)
+    shard = made.inputs(slice(0, 32))
+    assert_holds(shard.layer(), shard)
+    for group_size in (32, -1):
+        with pytest.raises(ValueError, match="scales has 3 rows; wanted"):
+            build(made, {"group_size": group_size}, g_idx=blank)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"w_bit": 4, "q_group_size": 32, "sym": False},
+        {"WBITS": 4, "Group_Size": 32, "Format": "GPTQ", "damp_percent": 0.1, "meta": None},
+        {"bits": 4, "group_size": 32, "method": "gptq", "pack_dtype": torch.int32, "is_marlin_format": False},
+    ],
+)
+def test_other_spellings_and_unknown_keys(config):
+    made = checkpoint(16, 64, 32, version=1)
+    assert_holds(GPTQLinear(*made.tensors(), config=config), made)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"bits": 5}, "bits 5; wanted 2, 3, 4 or 8"),
+        ({"bits": 8}, r"qzeros has shape \[2, 2\]; wanted \[2, 4\]"),
+        ({"group_size": 0}, "group_size is 0"),
+        ({"group_size": None}, "group_size is None"),
+        ({"sym": "false"}, "sym 'false'"),
+        ({"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        ({"format": "bitblas"}, "format 'bitblas'"),
+        ({"is_marlin_format": True}, "is_marlin_format"),
+        ({"pack_dtype": "int16"}, "pack_dtype 'int16'"),
+        ({"quant_method": "awq"}, "quant_method 'awq'"),
+    ],
+)
+def test_bad_configs(config, message):
+    with pytest.raises(ValueError, match=message):
+        build(checkpoint(16, 64, 32), config)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "error", "message"),
+    [
+        ("g_idx", lambda t: t + 1, ValueError, "g_idx holds values from 1 to 2; wanted 0 to 1"),
+        ("g_idx", lambda t: t - 1, ValueError, "g_idx holds values from -1 to 0"),
+        ("g_idx", lambda t: t.long() << 32, ValueError, "g_idx holds values from 0 to 4294967296"),
+        ("g_idx", lambda t: t[:-8], ValueError, r"g_idx has shape \[56\]; wanted \[64\]"),
+        ("g_idx", lambda t: t.float(), TypeError, "g_idx has dtype float32"),
+        ("qweight", lambda t: t.T, ValueError, r"scales has shape \[2, 16\]; wanted \[groups, 8\]"),
+        ("qweight", lambda t: t[:, :12], ValueError, r"qweight has shape \[8, 12\]"),
+        ("qweight", lambda t: t[:0], ValueError, r"qweight has shape \[0, 16\]"),
+        ("qweight", lambda t: t.long(), TypeError, "qweight has dtype int64"),
+        ("qzeros", lambda t: t[:1], ValueError, r"qzeros has shape \[1, 2\]; wanted \[2, 2\]"),
+        ("qzeros", lambda t: None, TypeError, "qzeros is a NoneType"),
+        ("scales", lambda t: t[0], ValueError, "scales has shape .*; wanted 2 dimensions"),
+        ("scales", lambda t: t.to("meta"), ValueError, "scales is on meta"),
+        ("bias", lambda t: t[1:], ValueError, r"bias has shape \[15\]; wanted \[16\]"),
+    ],
+)
+def test_bad_tensors(name, spoil, error, message):
+    made = checkpoint(16, 64, 32, bias=True)
+    with pytest.raises(error, match=message):
+        build(made, **{name: spoil(made.layer().state_dict()[name])})
+
+
+def test_bad_inputs():
+    layer = checkpoint(16, 64, 32).layer()
+    with pytest.raises(ValueError, match=r"x has shape \[2, 72\]; wanted \[..., 64\]"):
+        layer(torch.zeros(2, 72).half())
+    with pytest.raises(TypeError, match="x has dtype int8"):
+        layer(torch.zeros(2, 64, dtype=torch.int8))
+    with pytest.raises(ValueError, match="x is on meta"):
+        layer(torch.zeros(2, 64, device="meta").half())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_layer_gives_back_its_checkpoint_and_keeps_no_part_of_it(seed):
+    choose = random.Random(seed)
+    made = checkpoint(
+        32 * choose.randint(1, 3),
+        32 * choose.randint(2, 12),
+        choose.choice([-1, 5, 16, 48, 64, 128]),
+        bits=choose.choice([2, 3, 4, 8]),
+        sym=choose.random() < 0.5,
+        act_order=choose.random() < 0.5,
+        dtype=choose.choice([torch.float16, torch.bfloat16, torch.float32]),
+        version=choose.choice([1, 2]),
+    )
+    made = made.inputs(slice(choose.choice([0, 32, -32]), None))
+    given = [tensor.clone() for tensor in made.tensors()]
+    layer = GPTQLinear(*given, config=made.config)
+    for tensor, untouched in zip(given, made.tensors(), strict=True):
+        assert_same_bits(tensor, untouched)
+        tensor.zero_()
+    assert_holds(layer, made)
+    for saved, original in zip(layer.state_dict().values(), made.tensors(), strict=True):
+        assert_same_bits(saved, original)
+
+
+def test_loading_a_state_dict_may_change_the_layout():
+    layer = checkpoint(16, 256, sym=True).layer()
+    x = torch.eye(256).half()
+    layer(x)
+    other = checkpoint(16, 256, act_order=True, sym=True)
+    layer.load_state_dict(other.layer().state_dict())
+    assert_same_bits(layer(x), other.weights(torch.float16) + 0.0)
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+@pytest.mark.parametrize("sym", [False, True])
+@pytest.mark.parametrize("group_size", [16, 32, 64, 128, -1])
+def test_a_layer_holds_at_most_5_percent_more_than_its_checkpoint(group_size, sym, act_order):
+    made = checkpoint(128, 4096, group_size, sym=sym, act_order=act_order)
+    layer = made.layer()
+    layer(torch.zeros(1, 4096).half())
+    held = [*layer.buffers(), *(value for value in vars(layer).values() if isinstance(value, torch.Tensor))]
+    size = sum(tensor.untyped_storage().nbytes() for tensor in held)
+    assert size <= 1.05 * sum(tensor.nbytes for tensor in made.tensors())
+
+
+def test_order_within_groups_spares_the_gather_most_bank_conflicts():
+    """In input order, the worst bank of a warp's read would serve 3.5 lanes on average."""
+    reads = checkpoint(16, 4096, act_order=True).layer()._x_map.view(-1, 32, 8).transpose(1, 2)
+    lanes_per_bank = torch.nn.functional.one_hot((reads // 2 % 32).long()).sum(2)
+    assert lanes_per_bank.amax(-1).float().mean() < 2.5
