@@ -3,7 +3,7 @@
 import torch
 
 from cute_lowbit import BitLinear, pack_int2
-from tests.support import grouped, ternary
+from tests.support import grouped, ternary, trellis
 
 
 def _bitnet(n, k, backend):
@@ -15,10 +15,15 @@ def _gptq(n, k, backend):
     return grouped.random_layer(n, k, backend, bias=True)[0]
 
 
+def _qtip(n, k, backend):
+    return trellis.problem(n, k, bias=True).layer(backend)
+
+
 FORMATS = {
     "bitnet": (_bitnet, torch.bfloat16),
     "gptq-f16": (_gptq, torch.half),
     "gptq-bf16": (_gptq, torch.bfloat16),
+    "qtip": (_qtip, torch.half),
 }
 
 
