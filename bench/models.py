@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,27 +43,27 @@ class Sizes(NamedTuple):
 class Model(NamedTuple):
     config: dict[str, Any]
     dtype: torch.dtype
-    packed: Callable[[int, int], torch.nn.Module]
-    """Makes an N x K layer on the default device."""
+    packed: Callable[[int, int, str], torch.nn.Module]
+    """Makes an N x K layer on a device."""
 
 
-def _ternary(n: int, k: int) -> torch.nn.Module:
-    w = torch.randint(-1, 2, (n, k), dtype=torch.int8)
-    return ternary_layer(w, torch.tensor([k**-0.5]), quantises_in_fp32=True)
+def _ternary(n: int, k: int, device: str) -> torch.nn.Module:
+    w = torch.randint(-1, 2, (n, k), dtype=torch.int8, device=device)
+    return ternary_layer(w, torch.tensor([k**-0.5], device=device), quantises_in_fp32=True)
 
 
-def _act_order(n: int, k: int) -> torch.nn.Module:
+def _act_order(n: int, k: int, device: str) -> torch.nn.Module:
     """Layers of one K have the same order, as those that share an input do."""
-    order = torch.randperm(k, generator=torch.Generator().manual_seed(k), device="cpu")
-    qweight = torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32)
-    qzeros = torch.full((k // _GROUP, n // 8), 0x77777777, dtype=torch.int32)
-    scales = ((torch.rand(k // _GROUP, n) + 0.5) / (16 * k**0.5)).half()
+    order = torch.randperm(k, generator=torch.Generator().manual_seed(k))
+    qweight = torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32, device=device)
+    qzeros = torch.full((k // _GROUP, n // 8), 0x77777777, dtype=torch.int32, device=device)
+    scales = ((torch.rand(k // _GROUP, n, device=device) + 0.5) / (16 * k**0.5)).half()
     config = {"bits": 4, "group_size": _GROUP, "sym": True, "desc_act": True}
-    return GPTQLinear(qweight, qzeros, scales, (order // _GROUP).to(qweight.device), config=config)
+    return GPTQLinear(qweight, qzeros, scales, (order // _GROUP).to(device), config=config)
 
 
-def _dense(dtype: torch.dtype, n: int, k: int) -> torch.nn.Module:
-    return torch.nn.Linear(k, n, bias=False, dtype=dtype)
+def _dense(dtype: torch.dtype, n: int, k: int, device: str) -> torch.nn.Module:
+    return torch.nn.Linear(k, n, bias=False, dtype=dtype, device=device)
 
 
 def _config(
@@ -98,9 +99,8 @@ def build(model: Model, low_bit: bool, device: str, **overrides: Any) -> FusedRu
     for parameter in made.parameters():
         parameter.normal_(std=0.02).add_(parameter.dim() == 1)
     made.model.rotary_emb = type(made.model.rotary_emb)(config).to(device)
-    with torch.device(device):
-        for name, shape in projections.items():
-            made.set_submodule(name, make(*shape))
+    for name, (n, k) in projections.items():
+        made.set_submodule(name, make(n, k, device))
     return FusedRunner(made)
 
 
@@ -111,14 +111,13 @@ def _now(device: str) -> float:
 
 
 def _step_seconds(runner: FusedRunner, ids: torch.Tensor, sizes: Sizes) -> float:
-    device = ids.device.type
-    for index, token in enumerate(decode(runner, ids, WARM_UP + sizes.new_tokens), 1):
-        if index == WARM_UP:
-            start = _now(device)
-        elif index == WARM_UP + sizes.new_tokens:
-            seconds = _now(device) - start
-            if not runner.prefill(token, 2).isfinite().all():
-                raise RuntimeError("the logits are not finite")
+    tokens = decode(runner, ids, WARM_UP + sizes.new_tokens)
+    list(islice(tokens, WARM_UP))
+    start = _now(ids.device.type)
+    *_, last = islice(tokens, sizes.new_tokens)
+    seconds = _now(ids.device.type) - start
+    if not runner.step(last).isfinite().all():
+        raise RuntimeError("the logits are not finite")
     return seconds / sizes.new_tokens
 
 

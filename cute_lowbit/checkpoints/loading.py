@@ -77,7 +77,7 @@ def _device(device_map: Any) -> torch.device | None:
         device = torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
     except (ValueError, RuntimeError, TypeError) as error:
         raise ValueError(
-            f"device_map is {device_map!r}; wanted one device or 'auto' (torchrun spreads a model over several)"
+            f"device_map is {device_map!r}; wanted one device or 'auto' (use torchrun for several)"
         ) from error
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device_map is {device_map!r}, and PyTorch sees no GPU")

@@ -3,6 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -58,9 +59,15 @@ def decode(
         yield token
 
 
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One serves every capture, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
+
+
 def _run_and_capture(step: Callable[[], None]) -> Callable[[], None]:
     """Take one step, and return the fastest way to take more."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream, graph = _side_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):  # cuBLAS makes its workspace for this stream now, outside the graph.
         waits = _waits_for_device(step)

@@ -50,20 +50,25 @@ class PlainRunner:
 
     def __init__(self, model: Any) -> None:
         self.model, self.replayable = model, False
+        arguments = inspect.signature(model.forward).parameters
+        names = [name for name in ("cache", "past_key_values", "cache_params") if name in arguments]
+        if not names:
+            raise ValueError(f"{type(model).__name__} takes no cache; use its own generate()")
+        self.cache_name = names[0]
+        self.options = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
 
     def prefill(self, ids: torch.Tensor, capacity: int) -> torch.Tensor:
+        self.cache = None  # The model then makes a growing one of its own.
         if self.model._can_compile_fullgraph:
             self.cache = transformers.StaticCache(self.model.config, capacity)
             # A sliding window counts its tokens in Python.
             self.replayable = all(type(layer) is transformers.StaticLayer for layer in self.cache.layers)
-        else:
-            self.cache = transformers.DynamicCache(config=self.model.config)
         return self.step(ids)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:
-        # Later releases of transformers renamed this argument.
-        name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
-        return self.model(ids, use_cache=True, **{name: self.cache}).logits[:, -1]
+        output = self.model(ids, use_cache=True, **{self.cache_name: self.cache}, **self.options)
+        self.cache = getattr(output, self.cache_name)
+        return output.logits[:, -1]
 
 
 class _SideBySide(torch.nn.ModuleList):

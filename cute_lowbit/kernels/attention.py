@@ -62,6 +62,7 @@ class DecodeAttention:
             grid=[batch * heads, self.splits],
             block=[_TEAMS * self.lanes],
             smem=_TEAMS * self.record_bytes,
+            min_blocks_per_mp=1,  # Or ptxas saves registers by taking the cache's loads in turn.
             stream=stream,
             **options,
         )

@@ -49,6 +49,7 @@ def stepwise(runner, ids=IDS, prompt=3):
         ("mistral", {"sliding_window": 4}, PlainRunner),
         ("llama", {"hidden_act": "gelu"}, PlainRunner),
         ("gpt2", {}, PlainRunner),
+        ("gemma2", {"head_dim": 16, "sliding_window": 4}, PlainRunner),
     ],
 )
 def test_runners_give_the_models_own_logits(model_type, options, kind):
@@ -79,6 +80,14 @@ def test_projections_fuse_where_the_format_allows(tmp_path, name):
     runner = FusedRunner(model)
     assert any(isinstance(layer, torch.nn.ModuleList) for layer in runner.projections()) != fuses
     assert error(stepwise(runner), want) < tolerance
+
+
+def test_a_model_without_a_static_cache_grows_its_own():
+    model = made.dense_model("gpt2")
+    model._can_compile_fullgraph = False
+    runner = PlainRunner(model)
+    assert error(stepwise(runner), logits(model)[:, 2:]) < 1e-5
+    assert not runner.replayable
 
 
 def test_the_loop_on_its_kernels():
