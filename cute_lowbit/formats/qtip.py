@@ -21,6 +21,9 @@ PUBLISHED_TABLE_BITS = 9
 GENERATORS = {"1mad": (34038481, 76625530), "2mad": (264435761, 1013904223), "3inst": (89226354, 64248484)}
 SECOND_MULTIPLIER = 1664525
 BYTE_SUM_MEAN, BYTE_SUM_DEVIATION = 510, 147.800537109375
+# What kernels multiply by. It has 22 bits, so that fp32 also holds three times it, and takes every
+# byte sum to the same fp16 and bf16 as the division does.
+BYTE_SUM_RECIPROCAL = round(2**29 / BYTE_SUM_DEVIATION) / 2**29
 HALVES_MASK, HALVES_FLIP = 0x8FFF8FFF, 0x3B603B60
 
 _WORD = 2**32 - 1

@@ -171,7 +171,7 @@ class Hadamard:
             x=x + first * wanted.x.itemsize,
             scales=scales + feature * wanted.scales.itemsize,
             bias=bias + feature * (wanted.bias.itemsize if wanted.bias else 0),
-            out=out + first * wanted.out.itemsize,
+            out=out + first * wanted.x.itemsize,
             signs=signs,
             fold=fold,
         )
@@ -288,7 +288,7 @@ class Hadamard:
             if wanted.bias is not None:
                 biases = _floats(wanted.bias, patch.biases[which], self.outputs)
                 values = [value + bias for value, bias in zip(values, biases, strict=True)]
-            size = wanted.out.itemsize
-            words = spans.to_words(_type(wanted.out), values)
+            size = wanted.x.itemsize
+            words = spans.to_words(_type(wanted.x), values)
             address = run.out + Int64(patch.places[which] * size)
             spans.write("global", address, words, self.outputs * size, patch.inside[which])

@@ -14,9 +14,9 @@ class Transform(NamedTuple):
     order: int
     inbound: bool
     x: torch.dtype
+    """Also the output's."""
     scales: torch.dtype
     bias: torch.dtype | None
-    out: torch.dtype
 
 
 class HadamardTile(NamedTuple):

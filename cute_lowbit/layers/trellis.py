@@ -7,6 +7,7 @@ import torch
 
 from cute_lowbit.formats import hadamard, qtip, qtip_units
 from cute_lowbit.layers.base import PackedLinear, kernel_vector
+from cute_lowbit.layers.replay import replayed
 from cute_lowbit.ops import checks
 from cute_lowbit.ops import qtip as ops
 from cute_lowbit.ops.qtip_transforms import scaled_hadamard, transform_width
@@ -58,24 +59,20 @@ class TrellisLinear(PackedLinear):
         self._out_width = transform_width("SV", n, self.tp_rank if self.rcp == 2 else 1)
         self._hold(trellis=trellis, tlut=tlut, SU=SU, SV=SV, bias=bias)
 
+    @replayed
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """fp16, bf16 or fp32 [..., K] -> [..., N] of the same dtype. The product of fp32 is taken in fp16."""
-        held: dict[str, Any] = self._buffers  # Several times faster than Module.__getattr__.
-        self._check_input(x, checks.FLOATS, held["_weights"])
-        dtype, gain, backend = x.dtype, held["_gain"], self.backend
-        operand = torch.bfloat16 if dtype == torch.bfloat16 else torch.float16
-        mixed = scaled_hadamard(
-            x, held["_in_signs"], held["_su"], None, gain, self._in_width, True, operand, backend
-        )
-        sums = self._product(mixed)
+        """fp16 or bf16 [..., K] -> [..., N] of the same dtype. Only the reference takes fp32."""
+        self._check_input(x, checks.FLOATS, self._weights)
+        gain, backend = self._gain, self.backend
+        x = scaled_hadamard(x, self._in_signs, self._su, None, gain, self._in_width, True, backend)
+        x = self._product(x)
         return scaled_hadamard(
-            sums, held["_out_signs"], held["_sv"], held["_bias"], gain, self._out_width, False, dtype, backend
+            x, self._out_signs, self._sv, self._bias, gain, self._out_width, False, backend
         )
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
-        """`x @ W.T` for fp16 or bf16, without the transforms."""
-        held: dict[str, Any] = self._buffers
-        return ops.trellis_matmul(x, held["_weights"], held["_tlut"], *self._code, self.backend)
+        """`x @ W.T`, without the transforms."""
+        return ops.trellis_matmul(x, self._weights, self._tlut, *self._code, self.backend)
 
     def dequantize(self) -> torch.Tensor:
         """The dense fp32 [N, K] weights, with both transforms, `SU` and `SV` folded in."""

@@ -1,7 +1,7 @@
 """QTIP's fused product, and the checks on a checkpoint's settings and tensors."""
 
-import operator as builtin_operator
 from collections.abc import Mapping
+from operator import index
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ _MAX_STATE_BITS = 32
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     """Checkpoints keep some of their integers in tensors."""
     try:
-        number = builtin_operator.index(value)
+        number = index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; wanted an integer") from None
     if number < least or (most is not None and number > most):
@@ -51,8 +51,8 @@ def parse_config(config: Mapping[str, Any]) -> Code:
     code = Code(mode, state_bits, setting("K"), per_state, table_bits, setting("td_x"), setting("td_y"))
     if code.tile_size % per_state or code.tile_size * code.bits % 16:
         raise ValueError(
-            f"config has tiles of td_x * td_y = {code.tile_size} weights; wanted a multiple of V = {per_state} "
-            f"that fills whole 16-bit words at K = {code.bits}"
+            f"config has tiles of td_x * td_y = {code.tile_size} weights; wanted a multiple of "
+            f"V = {per_state} that fills whole 16-bit words at K = {code.bits}"
         )
     return code
 
@@ -92,6 +92,11 @@ def check_table(tlut: Any, code: Code) -> None:
         raise ValueError(f"tlut has shape {list(tlut.shape)}; wanted {wanted}, which is [2**tlut_bits, V]")
 
 
+def check_operand(x: torch.Tensor) -> None:
+    if x.dtype == torch.float32:
+        raise Unavailable("QTIP's kernels take float16 or bfloat16 activations, and x is float32")
+
+
 def _product_like(x: torch.Tensor, weights: torch.Tensor, tlut: Any, *arguments: Any) -> torch.Tensor:
     *_, tile_rows, _tile_columns, _backend = arguments
     return x.new_empty((*x.shape[:-1], weights.shape[0] * tile_rows))
@@ -120,6 +125,7 @@ def trellis_matmul(
     if device is not None:
         try:
             check_target(device)
+            check_operand(x)
             if obstacle := qtip_units.obstacle(code):
                 raise Unavailable(f"no kernel multiplies this QTIP layer, since {obstacle}")
             stored = None if tlut is None else tlut.dtype

@@ -96,8 +96,8 @@ def trellis_decode(
 ) -> torch.Tensor:
     if (state_bits := len(lut).bit_length() - 1) < HASH_BITS:
         warnings.warn(
-            f"with L = {state_bits}, decode_compressed reads every state {qtip.late_start(state_bits)} bits late, "
-            "as the original does: the result is not the encoder's inverse. TrellisLinear decodes it correctly",
+            f"with L = {state_bits}, decode_compressed reads every state {qtip.late_start(state_bits)} bits "
+            "late, as the original does, so it is not the encoder's inverse. TrellisLinear decodes correctly",
             stacklevel=4,
         )
     device = device_for(words, backend)

@@ -6,6 +6,7 @@ import torch
 
 from cute_lowbit.formats import hadamard
 from cute_lowbit.ops.checks import dense
+from cute_lowbit.ops.qtip import check_operand
 from cute_lowbit.ops.registry import operator
 from cute_lowbit.runtime import hadamard as kernels
 from cute_lowbit.runtime.devices import Unavailable, device_for, fall_back
@@ -26,8 +27,7 @@ def transform_width(name: str, length: int, blocks: int) -> int:
 
 
 def _transformed_like(x: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    *_, dtype, _backend = arguments
-    return x.new_empty(x.shape, dtype=dtype)
+    return x.new_empty(x.shape)
 
 
 @operator(_transformed_like)
@@ -39,7 +39,6 @@ def scaled_hadamard(
     gain: torch.Tensor,
     width: int,
     inbound: bool,
-    dtype: torch.dtype,
     backend: str,
 ) -> torch.Tensor:
     """`U(x * scales) * gain` if `inbound`, and else `U(x) / gain * scales + bias`, worked in fp32.
@@ -47,11 +46,12 @@ def scaled_hadamard(
     U acts on each run of `width`. All tensors but x are settled.
     """
     device = device_for(x, backend)
-    out = x.new_empty(x.shape, dtype=dtype)
+    out = x.new_empty(x.shape)
     if not x.numel():
         return out
     if device is not None:
         try:
+            check_operand(x)
             kernels.transform(device, dense(x), signs, scales, bias, gain, width, inbound, out)
             return out
         except Unavailable as reason:

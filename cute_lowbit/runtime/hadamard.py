@@ -62,5 +62,5 @@ def transform(
 ) -> None:
     """For contiguous tensors that start on 16 bytes, and at least one token."""
     bias_dtype, runs = None if bias is None else bias.dtype, x.numel() // width
-    launch = _plan(device, runs, width, signs.shape[0], inbound, x.dtype, scales.dtype, bias_dtype, out.dtype)
+    launch = _plan(device, runs, width, signs.shape[0], inbound, x.dtype, scales.dtype, bias_dtype)
     launch((x, signs, scales, bias, gain, out), (runs, x.shape[-1] // width, int(settings.dependent_launch)))

@@ -17,9 +17,6 @@ _SIGN = 0x8000
 _ENTRIES = 2**PUBLISHED_TABLE_BITS
 # Adding a small integer to the bits of this float adds it to the value.
 _ANCHOR, _ANCHOR_BITS = 1.5 * 2**23, 0x4B400000
-# With 22 bits in the reciprocal, the anchor's product is exact. Every byte sum then rounds to the
-# same fp16 and bf16 as its true quotient.
-_RECIPROCAL = round(2**29 / qtip.BYTE_SUM_DEVIATION) / 2**29
 
 
 def _multiply_add(first: Int32, second: Int32 | int, addend: Int32 | int) -> Int32:
@@ -225,5 +222,5 @@ class PlainDecoder(_TrellisDecoder):
 
     def _add_bytes(self, word: Int32) -> Float32:
         raised = ptx.compute("dp4a.u32.u32", Int32, word, 0x01010101, _ANCHOR_BITS - qtip.BYTE_SUM_MEAN)
-        factor, offset = Float32(_RECIPROCAL), Float32(-_ANCHOR * _RECIPROCAL)
+        factor, offset = Float32(qtip.BYTE_SUM_RECIPROCAL), Float32(-_ANCHOR * qtip.BYTE_SUM_RECIPROCAL)
         return ptx.compute("fma.rn.f32", Float32, ptx.bitcast(raised, Float32), factor, offset)
