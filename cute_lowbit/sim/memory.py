@@ -48,7 +48,7 @@ class GlobalMemory:
         self._base = self._spans[0][0] // _WIDEST * _WIDEST if spans else 0
         length = max(0, int(self._limits[-1]) - self._base) // _WIDEST * _WIDEST + _WIDEST
         # Mostly unmapped: index it only with checked addresses, and never copy or print it.
-        self._bytes = np.frombuffer((ctypes.c_char * length).from_address(self._base), np.uint8)
+        self._bytes = np.frombuffer(memoryview((ctypes.c_char * length).from_address(self._base)), np.uint8)
 
     def check_range(self, addresses: Array, sizes: Array | int) -> None:
         outside = addresses > self._limits.take(self._starts.searchsorted(addresses, "right")) - sizes

@@ -52,6 +52,11 @@ def to_flags(poisons: Sequence[int], size: int) -> Array:
     return bits.view(bool).reshape(-1, size, 32).transpose(0, 2, 1)
 
 
+def any_along_last(flags: Array) -> Array:
+    """For each row of bytes, whether any is undefined."""
+    return np.logical_or.reduce(flags, axis=-1)
+
+
 def from_flags(flags: Array) -> list[int]:
     """The inverse of `to_flags`."""
     packed = np.packbits(flags.transpose(0, 2, 1).reshape(len(flags), -1), axis=1, bitorder="little")

@@ -11,6 +11,7 @@ from .floats import F32, FORMATS, Format
 from .lanes import Array
 from .machine import Warp
 from .memory import SharedMemory, swizzle
+from .poison import any_along_last
 
 K_BYTES = 32  # What one instruction takes from each row of A and B.
 INTEGER_TYPES = {"s8": np.int8, "u8": np.uint8}
@@ -118,5 +119,5 @@ class SharedOperand:
 
     def read(self) -> Matrix:
         data, undefined = self._memory.get(self._units, 16)
-        bad_rows = None if undefined is None else self._by_row(undefined).any(axis=1)
+        bad_rows = None if undefined is None else any_along_last(self._by_row(undefined))
         return Matrix(self._by_row(data), self._kind, bad_rows)

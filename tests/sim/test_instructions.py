@@ -264,3 +264,18 @@ def test_atomics_from_several_blocks(run):
     body = "atom.global.add.u32 r0, [g0], 1; mad.wide.u32 d0, r0, 4, g1; st.global.u32 [d0], block;"
     run(body, counter, tickets, threads=64, blocks=3)
     assert counter.item() == 192 and tickets.bincount().tolist() == [64, 64, 64]
+
+
+@runners
+def test_a_barrier_that_counts(run):
+    operands = words()
+    votes = apply(run, "setp.lt.u32 p0, a, b; bar.red.popc.u32 x, 0, p0;", operands.int())
+    assert (votes == (operands[0] < operands[1]).sum()).all()
+
+
+@runners
+def test_compare_and_swap_has_one_winner(run):
+    lock, seen = torch.full((1,), -1, dtype=torch.int32), torch.full((64,), -2, dtype=torch.int32)
+    body = "atom.global.cas.b32 r0, [g0], -1, tid; mad.wide.u32 d0, tid, 4, g1; st.global.u32 [d0], r0;"
+    run(body, lock, seen, threads=64)
+    assert seen.tolist() == [-1 if thread == lock else lock.item() for thread in range(64)]

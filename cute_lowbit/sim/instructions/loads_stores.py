@@ -142,7 +142,7 @@ _ATOMICS: dict[str, Function] = {
     "xor": np.bitwise_xor,
     "exch": lambda old, new: new,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: new if old == expected else old,
 }
 
 

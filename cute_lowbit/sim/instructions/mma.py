@@ -27,7 +27,7 @@ def _fragment(warp: Warp, slots: list[int], kind: str, rows: int) -> Matrix:
         return registers.reshape(-1, rows, 16).transpose(1, 0, 2).reshape(rows, -1)
 
     values, undefined = warp.read_all(slots)
-    bad_rows = None if undefined is None else by_row(undefined).any(axis=1)
+    bad_rows = None if undefined is None else poison.any_along_last(by_row(undefined))
     return Matrix(by_row(values.view(np.uint8)), kind, bad_rows)
 
 
@@ -45,7 +45,8 @@ def _accumulate(
 ) -> None:
     c, c_undefined = warp.read_all(addends) if addends else (np.zeros((len(results), 32), np.uint32), None)
     d = multiply_add(a, b, _to_matrix(c), truncates=True, saturate=saturate)
-    undefined = undefined_outputs(a, b, None if c_undefined is None else _to_matrix(c_undefined.any(axis=2)))
+    bad_addends = None if c_undefined is None else _to_matrix(poison.any_along_last(c_undefined))
+    undefined = undefined_outputs(a, b, bad_addends)
     if undefined is not None:
         undefined = _to_registers(undefined)[:, :, None].repeat(4, axis=2)
     warp.write_all(results, _to_registers(d), FULL, undefined)

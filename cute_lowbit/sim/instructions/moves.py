@@ -68,7 +68,10 @@ def _select(instruction: Instruction) -> Step:
             | poison.whole(condition, size)
         )
 
-    return elementwise(instruction, lambda a, b, p: np.where(p, a, b), [kind, kind, "pred"], taint)
+    def select(a: Array, b: Array, condition: Array) -> Array:
+        return np.where(condition, a, b)
+
+    return elementwise(instruction, select, [kind, kind, "pred"], taint)
 
 
 @decodes("cvta")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import lanes
+from .. import lanes, poison
 from ..decoding import Instruction, Step, decodes
 from ..errors import SimulationError, unsupported
 from ..lanes import Array
@@ -119,7 +119,7 @@ class _Tile:
 
     def matrix(self, kind: str) -> Matrix:
         cells, undefined = self.get()
-        return Matrix(a_bytes(cells), kind, None if undefined is None else undefined.any(axis=1))
+        return Matrix(a_bytes(cells), kind, None if undefined is None else poison.any_along_last(undefined))
 
 
 def _stack(parts: list[Matrix]) -> Matrix:
@@ -175,11 +175,12 @@ def _mma(instruction: Instruction) -> Step:
     instruction.take("collector::a::discard")
     d, a, b, word, *disabled, adds = instruction.operands
     a_in_tmem = isinstance(a, Address)
-    if disabled and not isinstance(disabled[0], list):
+    lane_masks = disabled[0] if disabled else []
+    if len(disabled) > 1 or not isinstance(lane_masks, list):
         raise instruction.unknown()
     typed = zip((d, a, b, word, adds), ("b32", "b64", "b64", "b32", "pred"), strict=True)
     readers = [instruction.uniform(operand, width, "an MMA operand") for operand, width in typed]
-    masks = [instruction.uniform(each, "b32", "a lane mask") for words in disabled for each in words]
+    masks = [instruction.uniform(each, "b32", "a lane mask") for each in lane_masks]
 
     def run(warp: Warp, mask: int) -> None:
         stream, blocks = _stream(warp, mask), _pair(warp, group)

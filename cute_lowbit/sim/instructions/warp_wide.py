@@ -74,7 +74,7 @@ def _vote(instruction: Instruction) -> Step:
     return _collective(instruction, source, count)
 
 
-_REDUCTIONS = {"add": np.add, "min": np.minimum, "max": np.maximum}
+_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 _REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
 
