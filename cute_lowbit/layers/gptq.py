@@ -8,6 +8,7 @@ import torch
 from cute_lowbit.formats import gptq, gptq_units
 from cute_lowbit.formats.encoding import UNIT_ROWS
 from cute_lowbit.layers.base import PackedLinear, kernel_vector
+from cute_lowbit.layers.replay import replayed
 from cute_lowbit.ops import checks
 from cute_lowbit.ops import gptq as ops
 
@@ -48,13 +49,12 @@ class GPTQLinear(PackedLinear):
         self._config = parsed
         self._hold(qweight=qweight, qzeros=qzeros, scales=scales, g_idx=g_idx, bias=bias)
 
+    @replayed
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """fp16 or bf16 [..., K] -> [..., N] of the same dtype. Only the reference takes fp32."""
-        held: dict[str, Any] = self._buffers  # Several times faster than Module.__getattr__.
-        weights = held["_weights"]
-        self._check_input(x, checks.FLOATS, weights)
+        self._check_input(x, checks.FLOATS, self._weights)
         return ops.gptq_matmul(
-            x, weights, held["_x_map"], held["_bias"], *self._layout, self.out_features, self.backend
+            x, self._weights, self._x_map, self._bias, *self._layout, self.out_features, self.backend
         )
 
     def dequantize(self) -> torch.Tensor:

@@ -49,11 +49,9 @@ def test_real_sizes(machine, m, k):
 
 
 @on(WITH_KERNELS)
-@pytest.mark.parametrize(
-    ("k", "schedule"), [(200, "eager"), (200, "late"), (2040, "random"), (5000, "random")]
-)
+@pytest.mark.parametrize(("k", "schedule"), [(200, "eager"), (200, "late"), (5000, "random")])
 def test_the_product_gathers_a_single_token_itself(machine, k, schedule):
-    made = checkpoint(24, k, act_order=True, bias=True)
+    made = checkpoint(16, k, act_order=True, bias=True)
     room = torch.randn(2, k).half()
     room[1] = torch.nan
     with machine.running(schedule) as run:

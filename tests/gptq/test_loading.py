@@ -180,15 +180,6 @@ def test_any_layer_gives_back_its_checkpoint_and_keeps_no_part_of_it(seed):
         assert_same_bits(saved, original)
 
 
-def test_loading_a_state_dict_may_change_the_layout():
-    layer = checkpoint(16, 256, sym=True).layer()
-    x = torch.eye(256).half()
-    layer(x)
-    other = checkpoint(16, 256, act_order=True, sym=True)
-    layer.load_state_dict(other.layer().state_dict())
-    assert_same_bits(layer(x), other.weights(torch.float16) + 0.0)
-
-
 @pytest.mark.parametrize("act_order", [False, True])
 @pytest.mark.parametrize("sym", [False, True])
 @pytest.mark.parametrize("group_size", [16, 32, 64, 128, -1])

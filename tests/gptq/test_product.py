@@ -14,6 +14,8 @@ from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, gpu_only, on
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 everywhere = on(EVERYWHERE)
+# All mainloops share the decoder, so one simulated target will do for its rarer forms.
+decoders = on(ONE_OF_EACH + GPU[1:])
 
 
 def multiply(machine, made, x, **simulation):
@@ -40,24 +42,22 @@ def with_wild_scales(made, dtype):
 
 
 @everywhere
+@pytest.mark.parametrize(("dtype", "group_size"), [(FP16, 128), (FP16, 16), (BF16, 16)], ids=str)
+def test_one_hot_tokens_return_the_weights(machine, dtype, group_size):
+    check_one_hot(machine, with_wild_scales(checkpoint(32, 128, group_size), FP16), dtype)
+
+
+@decoders
 @pytest.mark.parametrize(
     ("dtype", "scale_dtype", "group_size", "sym"),
-    [
-        (FP16, FP16, 128, True),
-        (FP16, FP16, 128, False),
-        (FP16, FP16, 16, False),
-        (FP16, BF16, 64, True),
-        (BF16, FP16, 16, False),
-        (BF16, BF16, 32, True),
-        (BF16, FP32, 16, False),
-    ],
+    [(FP16, FP16, 128, True), (FP16, BF16, 64, True), (BF16, BF16, 32, True), (BF16, FP32, 16, False)],
     ids=str,
 )
-def test_one_hot_tokens_return_the_weights(machine, dtype, scale_dtype, group_size, sym):
-    check_one_hot(machine, with_wild_scales(checkpoint(32, 128, group_size, sym=sym), scale_dtype), dtype)
+def test_every_type_of_scale_rounds_once(machine, dtype, scale_dtype, group_size, sym):
+    check_one_hot(machine, with_wild_scales(checkpoint(16, 128, group_size, sym=sym), scale_dtype), dtype)
 
 
-@on(ONE_OF_EACH)
+@decoders
 @pytest.mark.parametrize(("dtype", "scale_dtype"), [(FP16, BF16), (BF16, FP16), (FP16, FP32)], ids=str)
 def test_scales_that_both_types_hold(machine, dtype, scale_dtype):
     made = checkpoint(16, 128, dtype=BF16)
@@ -94,10 +94,10 @@ def test_awkward_shapes(machine, n, k, size, act_order):
     check(machine, checkpoint(n, k, size, act_order=act_order), 3)
 
 
-@on(ONE_OF_EACH + GPU[1:])
+@decoders
 @pytest.mark.parametrize(("n", "k", "act_order"), [(1000, 48, False), (16, 7392, True), (16, 10944, False)])
 def test_awkward_shapes_of_published_models(machine, n, k, act_order):
-    check(machine, checkpoint(n, k, act_order=act_order), 3)
+    check(machine, checkpoint(n, k, act_order=act_order), 3, sm_count=2)
 
 
 @everywhere
@@ -168,6 +168,18 @@ def test_a_bias_of_any_dtype_is_added_before_the_one_rounding(machine, bias_dtyp
     made = checkpoint(16, 128)._replace(bias=torch.randn(16).to(bias_dtype))
     got = multiply(machine, made, torch.eye(128, dtype=FP16)[:3])
     assert_same_bits(got, (made.weights(FP16)[:3].float() + made.bias.float()).half())
+
+
+@on(ONE_OF_EACH)
+@pytest.mark.parametrize(("m", "n"), [(1, 16), (1, 24), (3, 16)])
+def test_repeated_calls_follow_new_inputs_and_new_weights(machine, m, n):
+    layer = checkpoint(n, 256).layer().to(machine.device)
+    with machine.running():
+        for act_order in (True, False):
+            made = checkpoint(n, 256, act_order=act_order)
+            layer.load_state_dict(made.layer().state_dict())
+            for x in torch.randn(4, m, 256).half():
+                assert_as_accurate_as_torch(layer(machine.put(x)), x, made.weights(FP16))
 
 
 def test_what_the_kernels_cannot_do_is_refused_by_name_and_announced_by_auto():
