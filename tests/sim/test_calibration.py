@@ -21,6 +21,16 @@ def test_the_early_free_in_tgv_is_still_reported():
         calibration.run("nvidia-tgv", "eager")
 
 
+@pytest.mark.parametrize("name", ["gluon-int8", "nvidia-int8-ragged"])
+def test_no_rule_is_waived_without_need(name, monkeypatch):
+    kernel = calibration.case(name)
+    waived = set(kernel.waived)
+    for rule in waived:
+        monkeypatch.setattr(kernel, "waived", waived - {rule})
+        with pytest.raises(SimulationError):
+            calibration.run(name, "late")
+
+
 def reversed_parts(size):
     """Reverses the order of the parts of `size` bytes in each 32-bit cell of A."""
     return lambda right: lambda cells: right(cells).take(np.arange(32) ^ (4 - size), axis=1)

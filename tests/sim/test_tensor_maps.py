@@ -56,3 +56,19 @@ def test_a_tile_is_clipped_to_its_tensor(corner):
         tile.numpy()[inside[0]] = inside[1]
     padded = torch.nn.functional.pad(rows[:, :48], (32, 32, 4, 4))
     assert torch.equal(tile, padded[4 + corner[1] :, 32 + corner[0] :][:4, :32])
+
+
+def test_a_box_that_does_not_suit_its_swizzle():
+    raw = bytearray(raw_maps("nvidia-wgmma")[0][0])
+    raw[55] = 31
+    with pytest.raises(SimulationError, match=r"\[tensor-map\] a box row of 64 bytes"):
+        tensor_map.decode(bytes(raw))
+
+
+@pytest.mark.parametrize(
+    ("corner", "rule"), [((0, 0, 0), "tensor-map"), ((8, 0), "alignment"), ((0, 0), "bounds")]
+)
+def test_a_bad_tile(corner, rule):
+    layout = tensor_map.TensorMap(4096, "u8", (48, 5), (64,), (32, 4), 16)
+    with pytest.raises(SimulationError, match=rf"\[{rule}\]"):
+        layout.clip(GlobalMemory([(4096, 4096 + 3 * 64)]), corner)
