@@ -29,7 +29,7 @@ class _Token(NamedTuple):
 class GatheringMmaGemm(MmaGemm):
     """`problem.table` is a settled int32 permutation of K, and `table_bytes` holds the token."""
 
-    def _place(self, problem: Problem, thread: Int32, *place: Any) -> Any:  # type: ignore[override]
+    def _place(self, problem: Problem, thread: Int32, *place: Any) -> Any:
         """The map is on its way before the previous kernel has ended."""
         warp = super()._place(problem, thread, *place)
         starts = range(0, self.encoding.table_bytes, self.tile.threads * PIECE_BYTES)

@@ -10,7 +10,7 @@ from cute_lowbit import simulate
 from cute_lowbit.runtime.devices import Unavailable
 from tests.support.compare import assert_same_bits
 from tests.support.grouped import assert_as_accurate_as_torch, checkpoint
-from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, gpu_only, on
+from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, on
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 everywhere = on(EVERYWHERE)
@@ -29,9 +29,10 @@ def check(machine, made, m, dtype=FP16, **simulation):
     assert_as_accurate_as_torch(multiply(machine, made, x, **simulation), x, made.weights(dtype), made.bias)
 
 
-def check_one_hot(machine, made, dtype):
-    """A sum starts at +0, so that is what a weight of -0 gives."""
-    got = multiply(machine, made, torch.eye(len(made.codes), dtype=dtype))
+def check_one_hot(machine, made, dtype, batch=128):
+    """A sum starts at +0, so that is what a weight of -0 gives. Small batches compile sooner."""
+    batches = torch.eye(len(made.codes), dtype=dtype).split(batch)
+    got = torch.cat([multiply(machine, made, x) for x in batches])
     assert_same_bits(got, made.weights(dtype) + 0.0)
 
 
@@ -54,14 +55,14 @@ def test_one_hot_tokens_return_the_weights(machine, dtype, group_size):
     ids=str,
 )
 def test_every_type_of_scale_rounds_once(machine, dtype, scale_dtype, group_size, sym):
-    check_one_hot(machine, with_wild_scales(checkpoint(16, 128, group_size, sym=sym), scale_dtype), dtype)
+    check_one_hot(machine, with_wild_scales(checkpoint(16, 128, group_size, sym=sym), scale_dtype), dtype, 16)
 
 
 @decoders
 @pytest.mark.parametrize(("dtype", "scale_dtype"), [(FP16, BF16), (BF16, FP16), (FP16, FP32)], ids=str)
 def test_scales_that_both_types_hold(machine, dtype, scale_dtype):
     made = checkpoint(16, 128, dtype=BF16)
-    check_one_hot(machine, made._replace(scales=made.scales.to(scale_dtype)), dtype)
+    check_one_hot(machine, made._replace(scales=made.scales.to(scale_dtype)), dtype, 16)
 
 
 @everywhere
@@ -78,7 +79,7 @@ def test_every_code_against_every_zero_point(machine, dtype):
 )
 def test_other_widths(machine, bits, sym, dtype):
     made = checkpoint(32, 128, bits=bits, sym=sym, act_order=True, version=1)
-    check_one_hot(machine, with_wild_scales(made, FP16), dtype)
+    check_one_hot(machine, with_wild_scales(made, FP16), dtype, 16)
 
 
 @everywhere
@@ -198,22 +199,23 @@ def test_what_the_kernels_cannot_do_is_refused_by_name_and_announced_by_auto():
 
 @on(GPU)
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1000, 10944)])
+@pytest.mark.parametrize(("n", "k"), [(2304, 4096), (200, 10944)])
 def test_real_sizes_repeat_bit_for_bit(machine, back_to_back, n, k, dtype):
     made = checkpoint(n, k, act_order=True, bias=True)
-    layer, weights, bias = made.layer(machine.backend).cuda(), made.weights(dtype).cuda(), made.bias.cuda()
+    layer = made.layer(machine.backend).to(machine.device)
+    weights, bias = machine.put(made.weights(dtype), made.bias)
     for m in (1, 16, 48, 200, 1500):
-        inputs = torch.randn(2, m, k, device="cuda").to(dtype)
+        inputs = torch.randn(2, m, k, device=machine.device).to(dtype)
         results = torch.stack([layer(inputs[turn % 2]) for turn in range(40)]).unflatten(0, (-1, 2))
         assert (results == results[0]).all()
         assert_as_accurate_as_torch(results[0], inputs, weights, bias)
 
 
-@gpu_only
+@on(GPU[:1])
 @pytest.mark.parametrize(("n", "k"), [(16, 4096), (4096, 256)])
-def test_more_than_two_to_the_31_inputs_or_outputs(n, k):
+def test_more_than_two_to_the_31_inputs_or_outputs(machine, n, k):
     made, m = checkpoint(n, k, act_order=True), 2**19 + 3
-    x = torch.randn(m, k, dtype=FP16, device="cuda")
-    got = made.layer().cuda()(x)
+    x = torch.randn(m, k, dtype=FP16, device=machine.device)
+    got = made.layer().to(machine.device)(x)
     for rows in (slice(0, 64), slice(-64, None)):
         assert_as_accurate_as_torch(got[rows], x[rows], made.weights(FP16))

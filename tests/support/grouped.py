@@ -10,7 +10,8 @@ from cute_lowbit import GPTQLinear
 
 def packed(fields, bits):
     """int32 words that hold the fields of each column as one bit string."""
-    string = (fields.T[..., None] >> np.arange(bits) & 1).astype(np.uint8).reshape(fields.shape[1], -1)
+    columns = np.ascontiguousarray(fields.astype(np.uint8).T)
+    string = np.stack([columns >> bit & 1 for bit in range(bits)], axis=-1).reshape(len(columns), -1)
     words = np.ascontiguousarray(np.packbits(string, axis=1, bitorder="little")).view("<i4")
     return torch.from_numpy(words.T.copy())
 

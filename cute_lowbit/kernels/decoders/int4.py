@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from cutlass import BFloat16, Float16, Float32, Int32
 
-from cute_lowbit.kernels import halves, ptx
+from cute_lowbit.kernels import halves, ptx, spans
 from cute_lowbit.kernels.decoders import Decoder
 from cute_lowbit.kernels.geometry import WARP
 from cute_lowbit.kernels.halves import both
 
-_SCALE_TYPES = {"float16": Float16, "bfloat16": BFloat16, "float32": Float32}
 _STEPS = 8
 _READ_BYTES = 16
 _SIGN = 0x8000
@@ -46,7 +45,7 @@ class GroupedDecoder(Decoder):
     ) -> None:
         super().__init__(operand)
         self.bits, self.sets, self.zero_points, self.route = bits, sets, zero_points, route
-        self.scale_type = _SCALE_TYPES[scale_type]
+        self.scale_type = spans.FLOAT_TYPES[scale_type]
         self.code_type = Float16 if route == "fp32" else operand
         self.high_nibbles_in_place = bits == 4 and self.code_type is Float16
 
@@ -56,9 +55,9 @@ class GroupedDecoder(Decoder):
         scales = unit + reads * WARP * _READ_BYTES
         scale_bytes = 2 * self.sets * self.scale_type.width // 8
         return _Share(
-            [word for address in codes for word in _read(address, _READ_BYTES)],
+            [word for address in codes for word in spans.read("shared", address, _READ_BYTES)],
             self._offsets(scales + 8 * scale_bytes + g * (2 * self.sets)),
-            self._scales(_read(scales + g * scale_bytes, scale_bytes)),
+            self._scales(spans.read("shared", scales + g * scale_bytes, scale_bytes)),
         )
 
     def fragment(self, loaded: _Share, step: int) -> list[Int32]:
@@ -93,7 +92,7 @@ class GroupedDecoder(Decoder):
             return [[ptx.bits(both(low)), ptx.bits(both(high))]] * self.sets
         pairs = [
             halves.pick_bytes(word, Int32(minus_power), pick)
-            for word in _read(zeros, 2 * self.sets)
+            for word in spans.read("shared", zeros, 2 * self.sets)
             for pick in (0x5150, 0x5352)[: self.sets]
         ]
         if self.high_nibbles_in_place:
@@ -104,12 +103,8 @@ class GroupedDecoder(Decoder):
         """For each set and row, its scale as `_scaled` takes it."""
         if self.route == "narrow" and self.scale_type is self.operand:
             return [halves.spread(word) for word in words]
-        if self.scale_type is Float32:
-            pairs = [
-                [ptx.bitcast(word, Float32) for word in words[i : i + 2]] for i in range(0, len(words), 2)
-            ]
-        else:
-            pairs = [ptx.unpack_pair(self.scale_type, word) for word in words]
+        values = spans.to_floats(self.scale_type, words)
+        pairs = [values[i : i + 2] for i in range(0, len(values), 2)]
         if self.route == "narrow":
             return [halves.spread(ptx.pack_pair(self.operand, *pair)) for pair in pairs]
         return [_heads_and_tails(pair) for pair in pairs] if self.route == "split" else pairs
@@ -121,16 +116,6 @@ class GroupedDecoder(Decoder):
             head, tail = scale
             return halves.fma(BFloat16, difference, head, halves.multiply(BFloat16, difference, tail))
         return ptx.pack_pair(self.operand, *(value * scale for value in ptx.unpack_pair(Float16, difference)))
-
-
-def _read(address: Int32, size: int) -> list[Int32]:
-    """A power of two of bytes from shared memory, in as few loads as can be."""
-    if size == 2:
-        return [ptx.load_narrow("shared", address, 16)]
-    count = min(size, _READ_BYTES) // 4
-    return [
-        word for start in range(0, size, _READ_BYTES) for word in ptx.load("shared", address + start, count)
-    ]
 
 
 def _heads_and_tails(scales: list[Float32]) -> list[tuple[Int32, Int32]]:
