@@ -31,8 +31,8 @@ def distinct_layers(checkpoint: Checkpoint, backend: str = "auto") -> Iterator[P
     seen = set()
     for layer in _plain_and_fused(checkpoint, backend):
         buffers = tuple((name, held.shape, held.dtype) for name, held in layer.named_buffers())
-        kind = (type(layer), layer.in_features, layer.out_features, buffers, getattr(layer, "_layout", None))
-        kind += (getattr(layer, "rcp", None), getattr(layer, "tp_rank", None))
+        choices = tuple(getattr(layer, name, None) for name in ("_layout", "rcp", "tp_rank"))
+        kind = (type(layer), layer.in_features, layer.out_features, buffers, choices)
         if kind not in seen:
             seen.add(kind)
             yield layer

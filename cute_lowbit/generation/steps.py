@@ -146,5 +146,6 @@ def attend(
     # The queries of one key head pass for its tokens, so the cache needs no repeating.
     q = qkv[:, 0, :heads].unflatten(1, (key_heads, -1))
     seen = (torch.arange(capacity, device=qkv.device) <= position).view(1, 1, 1, -1)
-    out = functional.scaled_dot_product_attention(q, *cache.chunk(2, dim=1), attn_mask=seen, scale=scale)
+    k, v = cache.chunk(2, dim=1)
+    out = functional.scaled_dot_product_attention(q, k, v, attn_mask=seen, scale=scale)
     return out.reshape(batch, 1, -1)

@@ -1,6 +1,7 @@
 """The decode loop gives the model's own logits, and the command its own text."""
 
 import argparse
+import json
 import re
 import subprocess
 import sys
@@ -220,6 +221,11 @@ def test_the_benchmark_at_toy_size(tmp_path):
     sizes = benchmark.Sizes(prompt=2, new_tokens=2, prefill=4)
     record = benchmark.record_of("cpu", sizes, **toy, num_key_value_heads=2, **benchmark.TOY_VOCABULARY)
     record["rows"][0]["tokens_per_s_1"], record["rows"][1]["tokens_per_s_1"] = 900, 400
-    lines = benchmark.table(record).splitlines()
+    (tmp_path / "cpu.json").write_text(json.dumps(record))
+    page = tmp_path / "models.md"
+    page.write_text(f"{benchmark.BEGIN}\nold\n{benchmark.END}")
+    benchmark.update_docs(tmp_path, page)
+    lines = page.read_text().splitlines()[:-2]
+    assert "old" not in lines
     assert lines[-4].startswith("| BitNet-2B4T | 900 (2.25x) |")
     assert lines[-3].startswith("| the same shape, dense bfloat16 | 400 |")
