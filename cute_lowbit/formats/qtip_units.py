@@ -86,11 +86,11 @@ def hybrid_encoding(
     Shared memory holds 16 or 32 `copies` of the table: with 32 no two lanes meet in a bank. A `signed`
     table is twice as long, and saves flipping a sign for each pair of weights.
     """
-    options = {"bits": bits, "group": _group(k), "stored": _name(stored), "copies": copies, "signed": signed}
+    options = (*_common_options(bits, k, stored), ("copies", copies), ("signed", signed))
     per_pair = 4 + (copies == LANES) + (not signed)
     return Encoding(
         "trellis.HybridDecoder",
-        tuple(options.items()),
+        options,
         operand,
         unit_bytes=UNIT_TILES * 32 * bits,
         decode_cost=4 * per_pair if copies == LANES else 32,
@@ -106,13 +106,11 @@ def encoding(
     if code.kernel_layout and stored is not None:
         copies = LANES if shared_bytes > _SMALL_SHARED_BYTES else LANES // 2
         return hybrid_encoding(code.bits, k, operand, stored, copies, signed=False)
-    options = {
-        name: getattr(code, name) for name in ("mode", "state_bits", "bits", "per_state", "table_bits")
-    }
-    options |= {"group": _group(k), "stored": _name(stored or operand)}
+    codebook = ((name, getattr(code, name)) for name in ("mode", "state_bits", "per_state", "table_bits"))
+    options = (*_common_options(code.bits, k, stored or operand), *codebook)
     return Encoding(
         "trellis.PlainDecoder",
-        tuple(options.items()),
+        options,
         operand,
         unit_bytes=UNIT_TILES * 32 * code.bits,
         decode_cost=48,
@@ -120,5 +118,5 @@ def encoding(
     )
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _common_options(bits: int, k: int, stored: torch.dtype) -> tuple[tuple[str, int | str], ...]:
+    return ("bits", bits), ("group", _group(k)), ("stored", str(stored).removeprefix("torch."))

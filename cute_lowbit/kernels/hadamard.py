@@ -98,8 +98,8 @@ class Hadamard:
         self.vector = min(tile.columns // tile.lanes, 4)
         self.offsets = range(0, tile.columns, self.vector * tile.lanes)
         # A patch is `mmas` of 8 columns each, interleaved so that a lane's outputs are side by side.
-        warps, row_patches = self.threads // WARP, ceil_div(self.order, _PATCH_ROWS)
-        self.mmas = next((n for n in (4, 2) if row_patches * (tile.columns // (8 * n)) >= warps), 1)
+        self.warps, row_patches = self.threads // WARP, ceil_div(self.order, _PATCH_ROWS)
+        self.mmas = next((n for n in (4, 2) if row_patches * (tile.columns // (8 * n)) >= self.warps), 1)
         self.outputs = min(2 * self.mmas, tile.columns)
         self.column_patches = ceil_div(tile.columns, 8 * self.mmas)
         self.patches = row_patches * self.column_patches
@@ -155,10 +155,8 @@ class Hadamard:
         cute.arch.sync_threads()
         if warp < self.patches:
             self._finish(run, first_patch, factor, lane)
-        if cutlass.const_expr(self.patches > self.threads // WARP):
-            for index in cutlass.range(
-                warp + self.threads // WARP, self.patches, self.threads // WARP, unroll=1
-            ):
+        if cutlass.const_expr(self.patches > self.warps):
+            for index in cutlass.range(warp + self.warps, self.patches, self.warps, unroll=1):
                 self._finish(run, self._open(run, index, lane), factor, lane)
 
     def _locate(
@@ -239,17 +237,14 @@ class Hadamard:
         places = [row * self.row_length + offset for row in rows]
 
         def read(dtype: torch.dtype | None, base: Int64) -> list[list[Int32]]:
-            return [
-                _read(dtype, base, p, self.outputs) if dtype and not wanted.inbound else [] for p in places
-            ]
+            return [_read(dtype, base, place, self.outputs) for place in places] if dtype else []
 
         signs = [
             [_read(torch.int32, run.signs, row * sign_words, 1, word)[0] for word in range(sign_words)]
             for row in rows
         ]
-        return _Patch(
-            column, places, inside, signs, read(wanted.scales, run.scales), read(wanted.bias, run.bias)
-        )
+        scales = [] if wanted.inbound else read(wanted.scales, run.scales)
+        return _Patch(column, places, inside, signs, scales, read(wanted.bias, run.bias))
 
     def _mix_rows(self, patch: _Patch, lane: Int32) -> list[list[Float32]]:
         """For rows g and g + 8, the lane's outputs."""

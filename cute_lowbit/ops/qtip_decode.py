@@ -78,8 +78,9 @@ def expand_recipe(device: Device, lut: torch.Tensor, bits: int, weights: int) ->
     resident = min(lut.nbytes, device.shared_bytes // _RESIDENT_STEP * _RESIDENT_STEP)
     if lut.nbytes % 16 or weights * _TABLE_BYTES_PER_WEIGHT < resident * device.sm_count:
         resident = 0
-    # Wide entries and long strings take more registers than a full block can have.
-    threads = _SM_THREADS if resident and lut.itemsize <= 4 and bits <= 4 else _SM_THREADS // 4
+    # Anything but pairs of 16-bit weights from short strings takes more registers than a full block has.
+    is_light = lut.shape[1] > 1 and lut.itemsize <= 2 and bits <= 4
+    threads = _SM_THREADS if resident and is_light else _SM_THREADS // 4
     arguments = (len(lut).bit_length() - 1, bits, lut.shape[1], lut.itemsize, resident, threads)
     return Recipe("expand.Expand", arguments), 1 if resident else _SM_THREADS // threads
 

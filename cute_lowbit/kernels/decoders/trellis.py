@@ -210,7 +210,7 @@ class PlainDecoder(_TrellisDecoder):
         ]
         size = 2 * self.stored_bytes // len(states)
         words = [word for address in addresses for word in spans.read("global", address, size)]
-        pair = self._as_operands([pick_bytes(*words, 0x5410)] if size == 2 else words)
+        pair = self._as_operands([pick_bytes(words[0], words[1], 0x5410)] if size == 2 else words)
         return ptx.mask_and_flip(hashes[0], _SIGN, pair) if code.mode == "quantlut_sym" else pair
 
     def _add_halves(self, words: list[Int32]) -> Int32:
