@@ -10,14 +10,10 @@ from cute_lowbit.kernels.bitstream import VECTOR, BitStream
 
 
 class PackBits:
-    """A block packs `threads * loads` vectors of `x`, which may start anywhere. `y` starts on 16 bytes.
+    """A block packs `threads * loads` vectors of `x`, which may start anywhere. `y` starts on 16 bytes."""
 
-    The first `early_blocks` prefetch, since they may start while the previous kernel is finishing.
-    """
-
-    def __init__(self, itemsize: int, threads: int, loads: int, early_blocks: int) -> None:
+    def __init__(self, itemsize: int, threads: int, loads: int) -> None:
         self.bits = BitStream(itemsize, threads, loads)
-        self.early_blocks = early_blocks
 
     @cute.jit
     def __call__(
@@ -45,8 +41,6 @@ class PackBits:
         count = Int32(cutlass.min(length - first, Int64(self.bits.elements)))
         y = y + block * self.bits.packed_bytes
         dependent.admit_next()
-        if block < self.early_blocks:
-            BitStream.prefetch(self.bits, x, first, first + Int64(count))
         dependent.await_previous()
 
         origin = self.bits.fill(x + first * self.bits.itemsize, count, is_float)

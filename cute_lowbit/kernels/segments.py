@@ -113,7 +113,6 @@ class PackSegments:
         length: Int64,
         size: Int64,
         segments: Int32,
-        ahead: Int32,
         wide: Int32,
         output_wide: Int32,
         is_float: Int32,
@@ -134,7 +133,6 @@ class PackSegments:
             share,
             density,
             segments,
-            ahead,
             wide,
             output_wide,
             is_float,
@@ -159,22 +157,23 @@ class PackSegments:
         share: Int64,
         density: Int64,
         segments: Int32,
-        ahead: Int32,
         wide: Int32,
         output_wide: Int32,
         is_float: Int32,
         big: Int32,
     ) -> None:
         thread, block = Int32(cute.arch.thread_idx()[0]), Int64(cute.arch.block_idx()[0])
-        table = Table(Offsets(indptr, wide), Offsets(output_indptr, output_wide))
+        arrays = Offsets(indptr, wide), Offsets(output_indptr, output_wide)
+        table = Table(*arrays)
         window = Table(*(Window(shared(self.bits.shared_bytes + 8 * self.threads * i)) for i in range(2)))
         first = block * self.bits.packed_bytes
         # Were the segments all alike, the tile's first would be three eighths of the way into this window.
         base = cutlass.max(Int32(block * density >> _FRACTION_BITS) - 3 * self.threads // 8, 0)
         dependent.admit_next()
-        Offsets.prefetch(table.elements, cutlass.min(base + thread, segments))
-        Offsets.prefetch(table.bytes, cutlass.min(base + thread, segments))
-        self._prefetch(x, block, share, length)
+        arrays[0].prefetch(cutlass.min(base + thread, segments))
+        arrays[1].prefetch(cutlass.min(base + thread, segments))
+        # Keep memory busy during the search: the block's even share of `x` is nearly its tile's input.
+        self.bits.prefetch(x, block * share, cutlass.min((block + 1) * share, length))
         dependent.await_previous()
 
         begin, total = _byte(table, Int32(0)), _byte(table, segments)
@@ -182,8 +181,6 @@ class PackSegments:
         if (started == 0) & (base > 0) | (started > 3 * self.threads // 4):
             base = self._narrow_down(table, first, Int32(0), segments, self.threads // 2)
             my_byte, started = self._load_window(table, window, base, segments, first)
-        if ahead > 0:
-            self._prefetch(x, block + Int64(ahead), share, length)
         low, begin = clamp(started - 1, 0, self.threads - 2), cutlass.max(begin, first)
         end = cutlass.min(total, size, first + self.bits.packed_bytes)
         if begin < end:
@@ -198,10 +195,6 @@ class PackSegments:
                 # More segments than the window holds. A word per thread keeps a warp's searches close.
                 high = self._narrow_down(table, end - 1, base + low, segments, 1)
                 self._write(tile, table, base + low, high, 1)
-
-    def _prefetch(self, x: Int64, block: Int64, share: Int64, length: Int64) -> None:
-        """Keep memory busy during the search: a block's even share of `x` is nearly its tile's input."""
-        self.bits.prefetch(x, block * share, cutlass.min((block + 1) * share, length))
 
     @cute.jit
     def _narrow_down(

@@ -8,11 +8,9 @@ from cute_lowbit.runtime.launch import launcher
 from cute_lowbit.runtime.recipe import Recipe
 
 # Threads in a block, and the 16-byte loads or stores that each has in flight. Tuned on an H100.
-PACK_BLOCK = (256, 2, 0)  # The last is how many blocks prefetch.
-SEGMENT_BLOCK = (256, 8)
+PACK_BLOCK = (256, 2)
+SEGMENT_BLOCK = (256, 4)
 UNPACK_BLOCK = (256, 1)
-BLOCKS_AHEAD_PER_SM = 0
-"""A segment block also prefetches for the one this far ahead of it, unless this is 0."""
 
 MAX_SEGMENTS = 2**31 - 2**11
 """The search for a segment counts in int32, and may overshoot by a block's threads."""
@@ -43,5 +41,5 @@ def pack_segments(
 ) -> None:
     recipe = Recipe("segments.PackSegments", (x.itemsize, *SEGMENT_BLOCK))
     flags = _flags(indptr.itemsize == 8, output_indptr.itemsize == 8, x.is_floating_point(), big)
-    sizes = (x.numel(), y.numel(), len(indptr) - 1, BLOCKS_AHEAD_PER_SM * device.sm_count)
+    sizes = (x.numel(), y.numel(), len(indptr) - 1)
     launcher(recipe, device)((x, indptr, output_indptr, y), (*sizes, *flags))
