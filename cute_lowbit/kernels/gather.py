@@ -40,7 +40,7 @@ class DirectGather:
     It takes no shared memory, which leaves room for the product's blocks to start beside it.
     """
 
-    def __init__(self, threads: int = 128) -> None:
+    def __init__(self, threads: int) -> None:
         self.threads = threads
 
     @cute.jit
@@ -52,10 +52,10 @@ class DirectGather:
         m: Int32,
         k: Int32,
         width: Int32,
+        token_blocks: Int32,
         dependent_launch: Int32,
         stream: CUstream,
     ) -> None:
-        token_blocks = ceil_div(width // 2, self.threads)
         self.kernel(x, x_map, out, k, width // 2, token_blocks).launch(
             grid=[m * token_blocks],
             block=[self.threads],

@@ -6,19 +6,21 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float16, Int32, Int64
 
 from cute_lowbit.kernels import dependent, halves, ptx
-from cute_lowbit.kernels.geometry import ceil_div
+from cute_lowbit.kernels.geometry import WARP, ceil_div
 from cute_lowbit.kernels.halves import both
 
 _THREADS = 128
 _WORD_CODES = 8
 # fp16's 1024, whose last bit is worth 1, and -1025, which also takes off the 1 that stored zeros lack.
 _POWER, _MINUS_POWER_AND_ONE = 0x6400, 0xE401
+# Measured on an H100: the blocks that a burst serves, those that issue it, and by how many they lead.
+_BURST_BLOCKS, _BURST_ISSUERS, _BURST_LEAD = 512, 32, 128
+# Unused shared memory keeps an SM to four blocks, so that blocks run close to their order.
+_BURST_SHARED_BYTES = 55 * 1024
 
 
 def _item() -> Int32:
-    return Int32(cute.arch.block_idx()[0]) * Int32(cute.arch.block_dim()[0]) + Int32(
-        cute.arch.thread_idx()[0]
-    )
+    return Int32(cute.arch.block_idx()[0]) * _THREADS + Int32(cute.arch.thread_idx()[0])
 
 
 def _eight_words(base: Int64, index: Int32) -> list[Int32]:
@@ -69,12 +71,13 @@ class MakeSequential:
 class Reconstruct:
     """A thread expands 8 x 8 weights, so that a warp stores 512 bytes in a row, eight times.
 
-    `groups` holds each row's group, in ascending order. Codes are drawn into L2 while the previous kernel
-    still runs, which is safe even if that kernel writes them.
+    All inputs are settled, and are fetched while the previous kernel still runs. `groups` holds each
+    row's group, in ascending order. Memory loses time whenever it turns from writing to reading, so with
+    `bursts` (sm_90a) a few blocks draw the codes of many later ones into L2 at once.
     """
 
-    def __init__(self, threads: int = _THREADS, prefetch: bool = True, stores: str = "global") -> None:
-        self.threads, self.prefetch, self.stores = threads, prefetch, stores
+    def __init__(self, bursts: bool) -> None:
+        self.bursts = bursts
 
     @cute.jit
     def __call__(
@@ -91,8 +94,9 @@ class Reconstruct:
     ) -> None:
         items = rows * (n // 8)
         self.kernel(qweight, qzeros, scales, groups, out, items, n // 8).launch(
-            grid=[ceil_div(items, self.threads)],
-            block=[self.threads],
+            grid=[ceil_div(items, _THREADS)],
+            block=[_THREADS],
+            smem=_BURST_SHARED_BYTES * self.bursts,
             stream=stream,
             **dependent.launch_options(dependent_launch),
         )
@@ -110,28 +114,37 @@ class Reconstruct:
     ) -> None:
         dependent.admit_next()
         item = cutlass.min(_item(), items - 1)
-        if cutlass.const_expr(self.prefetch):
-            ptx.emit("prefetch.global.L2 [$0]", [], qweight + Int64(item) * 32)
         row, piece = ptx.divide(item, row_items)
-        dependent.await_previous()
-
-        words = _eight_words(qweight, item)
         groups = groups + Int64(row) * (4 * _WORD_CODES)
         first = ptx.load("global", groups)[0]
         last = ptx.load("global", groups + 4 * (_WORD_CODES - 1))[0]
+        words = _eight_words(qweight, item)
+        if cutlass.const_expr(self.bursts):
+            self._burst(qweight, items)
         shared = self._group(qzeros, scales, first * row_items + piece)
         pitch = Int64(row_items) * 16
         out = out + Int64(row) * _WORD_CODES * pitch + Int64(piece) * 16
+        dependent.await_previous()
+
         if _item() < items:
             if first == last:
                 for place in cutlass.range_constexpr(_WORD_CODES):
-                    ptx.store(self.stores, out + pitch * place, self._weights(words, place, *shared))
+                    ptx.store("global", out + pitch * place, self._weights(words, place, *shared))
             else:
                 for inner in cutlass.range(_WORD_CODES, unroll=1):
                     group = ptx.load("global", groups + Int64(inner) * 4)[0]
                     own = self._group(qzeros, scales, group * row_items + piece)
                     lowered = [ptx.shift_right(word, 4 * inner) for word in words]
-                    ptx.store(self.stores, out + pitch * Int64(inner), self._weights(lowered, 0, *own))
+                    ptx.store("global", out + pitch * Int64(inner), self._weights(lowered, 0, *own))
+
+    @cute.jit
+    def _burst(self, qweight: Int64, items: Int32) -> None:
+        burst, issuer = ptx.divide(_item() + _BURST_LEAD * _THREADS, _BURST_BLOCKS * _THREADS)
+        share = _BURST_BLOCKS // _BURST_ISSUERS
+        first = burst * (_BURST_BLOCKS * _THREADS) + issuer * share
+        if (issuer < _BURST_ISSUERS * _THREADS) & (issuer & (WARP - 1) == 0) & (first < items):
+            size = cutlass.min(items - first, WARP * share) * 32
+            ptx.emit("cp.async.bulk.prefetch.L2.global [$0], $1", [], qweight + Int64(first) * 32, size)
 
     def _group(self, qzeros: Int64, scales: Int64, index: Int32) -> tuple[Int32, list[Int32]]:
         """The zeros and scales of eight features."""

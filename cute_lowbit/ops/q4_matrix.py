@@ -1,7 +1,8 @@
 """ExLlama's `Q4Matrix`: putting 4-bit GPTQ weights in group order, and expanding them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from cute_lowbit.ops.checks import dense
 from cute_lowbit.ops.gptq import check_tensors
 from cute_lowbit.ops.registry import operator
 from cute_lowbit.runtime import settings, tiles
-from cute_lowbit.runtime.devices import Unavailable, check_backend, device_for, fall_back
+from cute_lowbit.runtime.devices import Device, Unavailable, check_backend, device_for, fall_back
 from cute_lowbit.runtime.launch import launcher
 from cute_lowbit.runtime.recipe import Recipe
 
@@ -50,6 +51,16 @@ class Q4Matrix:
         self._qzeros = qzeros.clone(memory_format=torch.contiguous_format)
         self._scales = scales.detach().clone(memory_format=torch.contiguous_format)
         self.qweight = q4_make_sequential(qweight, self.x_map, backend)
+        self._settle()
+
+    def _settle(self) -> None:
+        """`reconstruct` reads while the kernel before it runs, so none may still be writing our tensors."""
+        if self.qweight.is_cuda:
+            torch.cuda.current_stream(self.qweight.device).synchronize()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._settle()
 
     def reconstruct(self, out: torch.Tensor | None = None, *, backend: str | None = None) -> torch.Tensor:
         """The fp16 [K, N] weights, with rows in the order of `x_map`. `backend` defaults to the matrix's."""
@@ -84,14 +95,22 @@ def _assumed_size(k: int, groups: int, g_idx: torch.Tensor | None) -> int:
     return size
 
 
-def _ran(kernel: str, backend: str, tensors: Sequence[torch.Tensor]) -> bool:
+def _sorter(device: Device) -> Recipe:
+    return Recipe("q4_matrix.MakeSequential")
+
+
+def _expander(device: Device) -> Recipe:
+    return Recipe("q4_matrix.Reconstruct", (device.target == "sm_90a",))
+
+
+def _ran(recipe: Callable[[Device], Recipe], backend: str, tensors: Sequence[torch.Tensor]) -> bool:
     """Launch a kernel whose first tensor is `qweight`, unless the work falls to the reference."""
     device = device_for(tensors[0], backend)
     if device is None:
         return False
     try:
         tiles.check_mainloop(device, backend, torch.float16)
-        launch = launcher(Recipe(f"q4_matrix.{kernel}"), device)
+        launch = launcher(recipe(device), device)
     except Unavailable as reason:
         fall_back(reason, backend)
         return False
@@ -102,7 +121,7 @@ def _ran(kernel: str, backend: str, tensors: Sequence[torch.Tensor]) -> bool:
 @operator(lambda qweight, x_map, backend: qweight.new_empty(qweight.shape))
 def q4_make_sequential(qweight: torch.Tensor, x_map: torch.Tensor, backend: str) -> torch.Tensor:
     out = qweight.new_empty(qweight.shape)
-    if _ran("MakeSequential", backend, (dense(qweight), dense(x_map), out)):
+    if _ran(_sorter, backend, (dense(qweight), dense(x_map), out)):
         return out
     return gptq.make_sequential(qweight, x_map)
 
@@ -116,9 +135,9 @@ def q4_reconstruct(
     out: torch.Tensor,
     backend: str,
 ) -> None:
-    """All but `out` are dense. `groups` holds each row's group, in ascending order."""
+    """All but `out` are dense and settled. `groups` holds each row's group, in ascending order."""
     target = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else out.new_empty(out.shape)
-    if not _ran("Reconstruct", backend, (qweight, qzeros, scales, groups, target)):
+    if not _ran(_expander, backend, (qweight, qzeros, scales, groups, target)):
         target = gptq.reconstruct(qweight, qzeros, scales, groups)
     if target is not out:
         out.copy_(target)

@@ -11,14 +11,18 @@ from cute_lowbit.runtime.devices import REHEARSED, Device
 from cute_lowbit.runtime.launch import Launcher, launcher, rehearsed_recipes
 from cute_lowbit.runtime.recipe import Recipe
 
-_PIECES, _STAGES = 2, 3
-_DIRECT, _STAGED = Recipe("gather.DirectGather"), Recipe("gather.StagedGather", (_PIECES, _STAGES))
+# Sizes were measured on an H100.
+_DIRECT_THREADS, _STAGES = 128, 3
+_DIRECT = Recipe("gather.DirectGather", (_DIRECT_THREADS,))
+_STAGED = {pieces: Recipe("gather.StagedGather", (pieces, _STAGES)) for pieces in (1, 2)}
 # The direct gather moves a 32-byte sector for each value, which is cheap only while an SM has few.
 _DIRECT_VALUES_PER_SM = 1024
+_ONE_PIECE_VALUES_PER_SM = 8192
+_STAGED_THREADS_PER_SM = 512
 _MOST_THREADS = 1024
 # The product gathers a single token itself if the token leaves room for weights, and the map fits registers.
-_FUSED_INPUTS_PER_THREAD = 32
-_FUSED_MOST_K = 8192
+_FUSED_INPUTS_PER_THREAD = 64
+_FUSED_MOST_K = 16384
 _FUSED_ROOM_STEP = 4096
 
 
@@ -69,17 +73,20 @@ def _plan(device: Device, m: int, k: int, width: int) -> tuple[Launcher, tuple[i
     rings_per_sm = device.shared_bytes // (_STAGES * (2 * k + 16))
     if device.ordinal == REHEARSED:
         # One call stands for every M, so that a build covers them all.
-        return lambda tensors, scalars: rehearsed_recipes.update((_DIRECT, _STAGED)), ()
+        return lambda tensors, scalars: rehearsed_recipes.update((_DIRECT, *_STAGED.values())), ()
     if not rings_per_sm or m * width <= _DIRECT_VALUES_PER_SM * device.sm_count:
-        return launcher(_DIRECT, device), ()
-    return launcher(_STAGED, device), _staged_grid(device.sm_count, rings_per_sm, m, width)
+        # Blocks on only some SMs would steer the product's blocks to the others, two to an SM.
+        token_blocks = max(ceil_div(width, 2 * _DIRECT_THREADS), device.sm_count // m)
+        return launcher(_DIRECT, device), (token_blocks,)
+    pieces = 1 if m * width <= _ONE_PIECE_VALUES_PER_SM * device.sm_count else 2
+    warps = ceil_div(width, 8 * pieces * WARP)
+    return launcher(_STAGED[pieces], device), _staged_grid(device.sm_count, rings_per_sm, m, warps)
 
 
-def _staged_grid(sm_count: int, rings_per_sm: int, m: int, width: int) -> tuple[int, int, int]:
-    """Workers, parts and threads."""
-    warps = ceil_div(width, 8 * _PIECES * WARP)
+def _staged_grid(sm_count: int, rings_per_sm: int, m: int, warps: int) -> tuple[int, int, int]:
+    """Workers, parts and threads, for tokens that take this many warps each."""
     # With fewer tokens than SMs, several blocks stage the same row and each writes a part.
-    parts = max(ceil_div(warps * WARP, _MOST_THREADS), min(sm_count // m, warps // 8))
+    parts = max(ceil_div(warps * WARP, _MOST_THREADS), min(sm_count // m, warps // 4))
     threads = WARP * ceil_div(warps, parts)
-    blocks = sm_count * min(rings_per_sm, _MOST_THREADS // threads)
+    blocks = sm_count * min(rings_per_sm, ceil_div(_STAGED_THREADS_PER_SM, threads))
     return min(m, max(blocks // parts, 1)), parts, threads

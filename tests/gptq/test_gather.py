@@ -32,7 +32,7 @@ def check(machine, m, k, padding, **simulation):
         (3, 520, 24, False),
         (1, 8200, 8, True),  # Blocks share a token.
         (15, 4104, 120, True),  # The ring wraps.
-        (150, 16, 0, True),
+        (200, 16, 0, True),
         (2, 17000, 0, True),  # Too wide for one block.
         (1, 40000, 0, False),  # Too long for shared memory.
     ],
@@ -64,4 +64,4 @@ def test_a_build_from_any_one_call_covers_every_gather():
     layer = checkpoint(16, 256, act_order=True).layer()
     one, many = (recipes_of(partial(layer, torch.zeros(m, 256).half()), "sm_90a", 132) for m in (1, 900))
     assert one == many
-    assert sum("gather" in recipe.kernel for recipe in one) == 3
+    assert sum("gather" in recipe.kernel for recipe in one) == 4

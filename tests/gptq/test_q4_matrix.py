@@ -1,5 +1,7 @@
 """`Q4Matrix` is bit-equal to ExLlama's q4_matrix.cu, and right where that is not."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from cute_lowbit.runtime.devices import Unavailable
 from tests.support import golden
 from tests.support.compare import assert_same_bits
 from tests.support.grouped import checkpoint, packed
-from tests.support.machines import ONE_OF_EACH, gpu_only, on
+from tests.support.machines import GPU, GPU_DEVICE, ONE_OF_EACH, gpu_only, on
 
 everywhere = on(ONE_OF_EACH)
 
@@ -74,12 +76,17 @@ def test_groups_of_more_than_32767_rows(machine):
     check(machine, original(8, 70000, 35000, act_order=True))
 
 
+@on(GPU[:1])
+def test_real_sizes(machine):
+    check(machine, original(4104, 2120, 128, act_order=True))
+
+
 @everywhere
 def test_the_callers_tensors_are_neither_changed_nor_kept(machine):
     made = original(16, 64, 16, act_order=True)
     tensors = machine.put(*(tensor.clone() for tensor in made.tensors()))
     with machine.running():
-        first, second = Q4Matrix(*tensors), Q4Matrix(*tensors)
+        first, second = copy.deepcopy(Q4Matrix(*tensors)), Q4Matrix(*tensors)
         want = first.reconstruct()
         for tensor, untouched in zip(tensors, made.tensors(), strict=True):
             assert_same_bits(tensor, untouched)
@@ -145,6 +152,6 @@ def test_operators_are_registered_soundly_and_compile():
 @gpu_only
 def test_more_than_two_to_the_31_weights():
     made, repeats = original(2048, 1024, 128), 1025
-    qweight, qzeros, scales = (tensor.cuda().repeat(repeats, 1) for tensor in made.tensors()[:3])
+    qweight, qzeros, scales = (tensor.to(GPU_DEVICE).repeat(repeats, 1) for tensor in made.tensors()[:3])
     weights = Q4Matrix(qweight, qzeros, scales).reconstruct()
-    assert (weights.view(repeats, 1024, 2048) == made.weights(torch.float16).cuda()).all()
+    assert (weights.view(repeats, 1024, 2048) == made.weights(torch.float16).to(GPU_DEVICE)).all()
