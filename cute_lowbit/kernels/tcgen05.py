@@ -132,7 +132,7 @@ class Tcgen05Gemm(Gemm):
     def _set_up_tensor_memory(self, rings: _Rings, allocation: Int32) -> None:
         with cute.arch.elect_one():
             Barriers.set_up(rings.operands, self.slots, fillers=self.decode_warps, emptiers=1)
-            Barriers.set_up(rings.sums, self.tile.accumulators, fillers=1, emptiers=_EPILOGUE_WARPS)
+            Barriers.set_up(rings.sums, self.tile.accumulators, fillers=1, emptiers=WARPGROUP)
         cute.arch.mbarrier_init_fence()
         tensor_memory.allocate(allocation, self.tile.columns(self.encoding))
 

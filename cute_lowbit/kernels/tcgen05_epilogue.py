@@ -78,7 +78,7 @@ class TensorMemoryEpilogue:
                 self._finish(self.rounds, problem, job)
             else:
                 self._stage_all(job)
-            tensor_memory.signal(sums.free, cursor.slot, thread & 31)
+            tensor_memory.signal(sums.free, cursor.slot)
             cursor = Cursor.after(cursor, tile.accumulators)
 
     def merge(self, problem: Problem, schedule: Schedule, outlet: Outlet, thread: Int32) -> None:

@@ -65,11 +65,13 @@ def signal_after_mmas(barriers: Int32, slot: Int32) -> None:
     ptx.emit(f"{commit} [$0]", [], barriers + 8 * slot)
 
 
-def signal(barriers: Int32, slot: Int32, lane: Int32) -> None:
-    """By a whole warp, whose loads or stores are done: make one arrival."""
+def signal(barriers: Int32, slot: Int32, lane: Int32 | None = None) -> None:
+    """By a warp whose loads or stores are done: make an arrival per thread, or given `lane` just one."""
     ptx.emit("tcgen05.fence::before_thread_sync", [])
-    cute.arch.sync_warp()
-    ptx.emit("mbarrier.arrive.shared::cta.b64 _, [$0]", [], barriers + 8 * slot, when=lane == 0)
+    if lane is not None:
+        cute.arch.sync_warp()
+    arrives = None if lane is None else lane == 0
+    ptx.emit("mbarrier.arrive.shared::cta.b64 _, [$0]", [], barriers + 8 * slot, when=arrives)
 
 
 def await_signal(barriers: Int32, slot: Int32, phase: Int32) -> None:

@@ -1,55 +1,44 @@
-"""Tiles of the `tcgen05` mainloop. The numbers come from a B200's data sheet, not from timings."""
+"""Tiles of the `tcgen05` mainloop, ranked by a model of a B200. None of its numbers is a timing."""
 
 from collections.abc import Sequence
+from itertools import combinations
+from math import prod
 
-from cute_lowbit.formats.encoding import UNIT_K, Encoding
+from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 from cute_lowbit.kernels import geometry
 from cute_lowbit.kernels.geometry import STEP_BYTES, ceil_div
 from cute_lowbit.kernels.tcgen05_geometry import LANES, ROUND_TOKENS, Tcgen05Tile
 from cute_lowbit.runtime.devices import Device
 
+_MENU_LENGTH = 4
+_TYPICAL_M = (32, 64, 96, 128, 256, 384, 512, 1024, 1536, 2048, 4096, 8192)
 # Two accumulators of 192 columns leave 128 for decoded weights.
 _TOKENS = (32, 64, 128, 192)
-_SPLITS = (8, 6, 4, 3, 2)
+_SPLITS = (2, 3, 4, 6, 8)
 _LEAST_UNITS_PER_PART = 4
 _LEAST_STAGES, _MOST_STAGES = 3, 8
-# Bandwidth times latency for one SM is about 29 KiB.
+# An SM's bandwidth times its latency is about 28 KiB.
 _ENOUGH_WEIGHT_BYTES = 40 * 1024
 # From this `decode_cost` on, two warps to a scheduler can't keep it busy.
 _COSTLY_DECODE = 24
-_WEIGHT_BYTES_PER_CLOCK = 26
-_TILE_CLOCKS, _CLUSTER_CLOCKS = 500, 2500
+
+# For one SM: its share of DRAM, and of L2.
+_DRAM_BYTES_PER_CLOCK, _L2_BYTES_PER_CLOCK = 26, 64
+_SCHEDULERS = 4
+_START_CLOCKS, _MERGE_CLOCKS, _CLOCKS_PER_STORED_TOKEN = 2000, 1000, 16
 
 
 def menu(device: Device, encoding: Encoding, n: int, k: int) -> tuple[Tcgen05Tile, ...]:
-    """Three tiles that fill the GPU with one block of tokens, and a persistent one."""
-    splits = [_split(device, n, k)] * (len(_TOKENS) - 1) + [1]
-    tiles = (_tile(device, encoding, tokens, split) for tokens, split in zip(_TOKENS, splits, strict=True))
-    return tuple(dict.fromkeys(tiles))
-
-
-def _split(device: Device, n: int, k: int) -> int:
-    # A cluster lies within one GPC, which leaves some SMs over.
-    most = min(device.sm_count * 7 // 8 // ceil_div(n, LANES), k // (_LEAST_UNITS_PER_PART * UNIT_K))
-    return next((split for split in _SPLITS if split <= most), 1)
-
-
-def _tile(device: Device, encoding: Encoding, tokens: int, split: int) -> Tcgen05Tile:
-    """The widest tile up to `tokens` with enough stages."""
-    decoders = 4 if tokens <= 64 and encoding.decode_cost >= _COSTLY_DECODE else 2
-    # A unit of int8 is only four MMAs, which are over too soon to be worth their barriers.
-    depth = 2 if decoders == 4 or (tokens <= 128 and encoding.operand.itemsize == 1) else 1
-    tiles = [Tcgen05Tile(tokens, decoders, depth, stages, split) for stages in range(_MOST_STAGES, 0, -1)]
-    for tile in tiles:
-        if (
-            tile.blocks_per_sm(encoding) == 2
-            and tile.stages * tile.weight_bytes(encoding) >= _ENOUGH_WEIGHT_BYTES
-        ):
-            return tile
-    tile = next(tile for tile in tiles if tile.shared_bytes(encoding) <= device.shared_bytes)
-    if tile.stages < _LEAST_STAGES and tokens > ROUND_TOKENS:
-        return _tile(device, encoding, tokens - ROUND_TOKENS, split)
-    return tile
+    """The best tile for the fewest tokens, and then the few that together serve all M best."""
+    most = min(device.sm_count // ceil_div(n, LANES), k // (_LEAST_UNITS_PER_PART * UNIT_K))
+    splits = [1, *(split for split in _SPLITS if split <= most)]
+    tiles = [fitted(device, encoding, tokens, split) for tokens in _TOKENS for split in splits]
+    first, *others = dict.fromkeys(choose(tiles, device, encoding, m, n, k) for m in _TYPICAL_M)
+    clocks = {
+        tile: [_clocks(tile, device, encoding, m, n, k) for m in _TYPICAL_M] for tile in (first, *others)
+    }
+    menus = [(first, *rest) for rest in combinations(others, min(len(others), _MENU_LENGTH - 1))]
+    return min(menus, key=lambda chosen: prod(map(min, zip(*(clocks[tile] for tile in chosen), strict=True))))
 
 
 def choose(
@@ -58,15 +47,44 @@ def choose(
     return min(tiles, key=lambda tile: _clocks(tile, device, encoding, m, n, k))
 
 
+def fitted(device: Device, encoding: Encoding, tokens: int, split: int) -> Tcgen05Tile:
+    """The widest tile up to `tokens` that has room for enough stages."""
+    decoders = 4 if tokens <= 64 and encoding.decode_cost >= _COSTLY_DECODE else 2
+    # A unit whose MMAs are over quickly is not worth barriers of its own.
+    depths = (2,) if decoders == 4 else (2, 1) if tokens * encoding.operand.itemsize <= 128 else (1,)
+    counts = range(_MOST_STAGES, 0, -1)
+    tiles = [Tcgen05Tile(tokens, decoders, depth, stages, split) for depth in depths for stages in counts]
+    for tile in tiles:
+        fills_the_pipe = tile.stages * tile.weight_bytes(encoding) >= _ENOUGH_WEIGHT_BYTES
+        if fills_the_pipe and tile.blocks_per_sm(encoding) == 2:
+            return tile
+    tile = next(tile for tile in tiles if tile.shared_bytes(encoding) <= device.shared_bytes)
+    if tile.stages < _LEAST_STAGES and tokens > ROUND_TOKENS:
+        return fitted(device, encoding, tokens - ROUND_TOKENS, split)
+    return tile
+
+
 def _clocks(tile: Tcgen05Tile, device: Device, encoding: Encoding, m: int, n: int, k: int) -> int:
-    """An estimate for the busiest SM. A unit takes as long as its MMAs, its decoding or its bytes."""
-    steps = geometry.unit_x_bytes(encoding) // STEP_BYTES
-    tokens = min(tile.tokens, ROUND_TOKENS * ceil_div(m, ROUND_TOKENS))
-    unit_clocks = max(
-        steps * tokens // 2,
-        steps * 2 * encoding.decode_cost,
-        tile.weight_bytes(encoding) // tile.depth // _WEIGHT_BYTES_PER_CLOCK,
+    """An estimate for the busiest SM."""
+    tokens, token_blocks = (
+        min(tile.tokens, ROUND_TOKENS * ceil_div(m, ROUND_TOKENS)),
+        ceil_div(m, tile.tokens),
     )
-    blocks = ceil_div(m, tile.tokens) * ceil_div(n, LANES) * tile.split
-    overhead = _CLUSTER_CLOCKS if tile.split > 1 else _TILE_CLOCKS
-    return ceil_div(blocks, device.sm_count) * (ceil_div(k, UNIT_K * tile.split) * unit_clocks + overhead)
+    # A cluster lies within one GPC, which leaves some SMs over.
+    sms = device.sm_count if tile.split <= 2 else ceil_div(7 * device.sm_count, 8)
+    waves = ceil_div(token_blocks * ceil_div(n, LANES) * tile.split, sms)
+    mainloop = ceil_div(k, UNIT_K * tile.split) * _unit_clocks(encoding, tokens, token_blocks)
+    ends = _START_CLOCKS + _CLOCKS_PER_STORED_TOKEN * tokens
+    return waves * (mainloop + ends + _MERGE_CLOCKS) if tile.split > 1 else waves * mainloop + ends
+
+
+def _unit_clocks(encoding: Encoding, tokens: int, token_blocks: int) -> int:
+    """The slowest of multiplying, decoding, DRAM and L2."""
+    x_bytes, row_tiles = geometry.unit_x_bytes(encoding), LANES // UNIT_ROWS
+    steps, weight_bytes = x_bytes // STEP_BYTES, row_tiles * encoding.unit_bytes
+    return max(
+        steps * tokens // 2,
+        steps * row_tiles * encoding.decode_cost // _SCHEDULERS,
+        weight_bytes // (_DRAM_BYTES_PER_CLOCK * token_blocks),
+        (weight_bytes + tokens * x_bytes) // _L2_BYTES_PER_CLOCK,
+    )

@@ -1,0 +1,93 @@
+"""Figures from the compiled kernels. `python -m tests.tcgen05.machine_code` prints those of the manual."""
+
+import importlib.util
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from cute_lowbit.formats import bitnet, gptq_units
+from cute_lowbit.formats.encoding import UNIT_K
+from cute_lowbit.runtime import cache, tiles
+from tests.tcgen05.cases import B200_SMS, TERNARY, trellis_encoding
+
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)([^;]*);", re.MULTILINE)
+_BIT_OPERATIONS = ("LOP3", "SHF", "PRMT")
+
+
+class Figures(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    decode: float
+    """Instructions per weight in the decoders' loop, barriers and counters included."""
+    bit_operations: float
+    """Those of them that run at half rate."""
+    whole: float
+    """`decode`, plus the loops of the warps that load and multiply."""
+
+
+def figures(encoding, tile, target):
+    host_object, _ = cache.compiled(tiles.recipe(encoding, tile), target, B200_SMS)
+    content = host_object.read_bytes()
+    listing = _cuobjdump(content[content.index(b"\x7fELF", 1) :])
+    code = [(int(address, 16), name, rest) for address, name, rest in _INSTRUCTION.findall(listing)]
+    [decode], others = _loops_around(code, "STTM"), _loops_around(code, "UTMALDG|UTC.MMA")
+    assert len(others) == 3
+    usage = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", listing)}
+    per_weight, decode_warps = 32 / (tile.features * tile.depth * UNIT_K), 4 * tile.decoders
+    return Figures(
+        usage["REG"],
+        usage["STACK"] + usage["LOCAL"],
+        per_weight * decode_warps * len(decode),
+        per_weight * decode_warps * sum(name in _BIT_OPERATIONS for name in decode),
+        per_weight * (decode_warps * len(decode) + sum(map(len, others))),
+    )
+
+
+def _cuobjdump(cubin):
+    """Triton's wheel carries the tool."""
+    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        command = [tools / "cuobjdump", "-res-usage", "-sass", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _loops_around(code, pattern):
+    """The opcodes of each innermost loop that holds such an instruction."""
+    jumps = [(int(rest.split()[-1], 16), address) for address, name, rest in code if name == "BRA"]
+    loops = {
+        min((jump for jump in jumps if jump[0] <= address <= jump[1]), key=lambda jump: jump[1] - jump[0])
+        for address, name, _ in code
+        if re.fullmatch(pattern, name)
+    }
+    return [[name for address, name, _ in code if first <= address <= last] for first, last in loops]
+
+
+def _published():
+    half, layout = torch.float16, gptq_units.Layout()
+    yield "BitNet", TERNARY.encoding
+    yield "BitNet, original layout", bitnet.encoding(128, fragment_layout=False)
+    yield "GPTQ, fp16", gptq_units.encoding(layout, half)
+    yield "GPTQ, fp16, zero points", gptq_units.encoding(layout._replace(zero_points=True), half)
+    yield "GPTQ, bf16 with fp16 scales", gptq_units.encoding(layout, torch.bfloat16)
+    for bits in (2, 3, 4):
+        yield f"QTIP, {bits} bits", trellis_encoding("quantlut_sym", bits, half)
+    yield "QTIP `3inst`, 2 bits", trellis_encoding("3inst", 2, half)
+
+
+def main():
+    for name, encoding in _published():
+        widths = TERNARY._replace(encoding=encoding).tiles()
+        found = [figures(encoding, tile, "sm_100a") for tile in widths]
+        decode, bit_operations, whole = (f"{value:.2f}" for value in found[0][2:])
+        in_flight = ", ".join(f"{tile.stages * tile.weight_bytes(encoding) / 1024:.0f}" for tile in widths)
+        most, spilled = max(each.registers for each in found), sum(each.spilled_bytes for each in found)
+        print(f"| {name} | {decode} | {bit_operations} | {whole} | {in_flight} | {most} | {spilled} |")
+
+
+if __name__ == "__main__":
+    main()

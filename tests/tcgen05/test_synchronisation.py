@@ -1,0 +1,131 @@
+"""The kernel has no race, and the two checkers notice the loss of any wait or fence.
+
+Rings of two stages keep these runs short. The code is the same at every length.
+"""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from cute_lowbit import simulate
+from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS
+from cute_lowbit.kernels.tcgen05_geometry import Tcgen05Tile
+from cute_lowbit.runtime import gemm
+from cute_lowbit.sim import SimulationError
+from cute_lowbit.sim.simulation import SCHEDULES
+from tests.support import racecheck
+from tests.tcgen05.cases import COMPUTED_TRELLIS, GPTQ, TERNARY, TRELLIS, Format, simulating
+
+WAIT_OR_FENCE = re.compile(
+    r"^\s*(mbarrier\.try_wait|bar\.|barrier\.(?!cluster\.arrive)|\S*fence|tcgen05\.wait|griddepcontrol\.wait)"
+)
+ORDERING_RULES = {"race", "release", "tcgen05-fence", "mbarrier-init-fence", "dependent-launch", "exit"}
+PROTOCOL_RULES = {"mbarrier", "mbarrier-phase", "barrier", "poison"}
+LAST_ROW = 511 * 64
+"""The mask that takes a row of QTIP's table from a hash."""
+
+
+class Kernel(NamedTuple):
+    form: Format
+    split: int
+
+    def __str__(self):
+        return f"{self.form}-{'split' if self.split > 1 else 'persistent'}"
+
+    @property
+    def tile(self):
+        return Tcgen05Tile(tokens=64, decoders=2, depth=1, stages=2, split=self.split)
+
+    def launch(self, m, row_blocks, stages, dtype=None):
+        """Captured on one SM, with `stages` for each block. The previous kernel may be using any tensor."""
+        encoding, tile = self.form.encoding, self.tile
+        n, units = (row_blocks - 1) * tile.features + UNIT_ROWS, stages * tile.split
+        x = torch.zeros(m, units * UNIT_K, dtype=encoding.operand)
+        weights = torch.zeros(n // UNIT_ROWS, units * encoding.unit_bytes, dtype=torch.uint8)
+        out = torch.empty(m, n, dtype=dtype or self.output_dtypes[0])
+        table = torch.zeros(512, 2).half() if encoding.table_bytes else None
+        scales = None if x.is_floating_point() else (torch.ones(m), torch.ones(1), n, ())
+        with simulating(self.form.target, tile, sm_count=1) as run:
+            arguments = (encoding, x, weights, out, False, torch.zeros(n), table, scales)
+            gemm.multiply(self.form.device(1), "tcgen05", *arguments)
+        return replace(run.launches[0], unsettled=run.launches[0].tensors)
+
+    @property
+    def output_dtypes(self):
+        """One for each of the epilogue's ways out."""
+        operand = self.form.encoding.operand
+        return [*([torch.bfloat16, torch.float16] if operand == torch.int8 else [operand]), torch.float32]
+
+    def objection(self, launches):
+        """The first rule that the simulator finds broken."""
+        for schedule in SCHEDULES:
+            for launch in launches:
+                try:
+                    with simulate(self.form.target, schedule) as run:
+                        run.execute(launch)
+                except SimulationError as error:
+                    return error.rule
+        return None
+
+
+def assert_race_free(launch):
+    for report in racecheck.reports(launch):
+        assert report["result"] == "race_free", report["diagnostics"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "m", "row_blocks", "stages", "dtype"),
+    [
+        (Kernel(TERNARY, 1), 1, 5, 1, torch.float32),
+        (Kernel(TERNARY, 1), 33, 1, 2, torch.bfloat16),
+        (Kernel(TERNARY, 2), 2, 1, 3, torch.bfloat16),
+        (Kernel(GPTQ, 1), 1, 3, 1, torch.float16),
+        (Kernel(COMPUTED_TRELLIS, 1), 1, 1, 3, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_sentryward_finds_no_race(kernel, m, row_blocks, stages, dtype):
+    assert_race_free(kernel.launch(m, row_blocks, stages, dtype))
+
+
+def test_sentryward_finds_no_race_around_a_shared_table():
+    """It can't follow an address that depends on data, so every look-up is pinned to the last row."""
+    launch = Kernel(TRELLIS, 1).launch(1, 1, 3)
+    ptx, look_ups = re.subn(rf"and\.b32\s+(%r\d+), %r\d+, ({LAST_ROW});", r"mov.b32 \1, \2;", launch.ptx)
+    assert look_ups == 32
+    assert_race_free(replace(launch, ptx=ptx))
+
+
+def without_line(ptx, number):
+    """A poll becomes an instant success."""
+    lines = ptx.split("\n")
+    poll = re.match(r"\s*mbarrier\.try_wait\S* (\w+),", lines[number])
+    lines[number] = f"setp.eq.u32 {poll[1]}, 0, 0;" if poll else ""
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("kernel", [Kernel(TERNARY, 1), Kernel(TERNARY, 2), Kernel(TRELLIS, 1)], ids=str)
+def test_deleting_any_wait_or_fence_is_caught(kernel):
+    row_blocks, stages = (1, 3) if kernel.split > 1 else (3, 1)
+    launches = [kernel.launch(32, row_blocks, stages, dtype) for dtype in kernel.output_dtypes]
+    assert kernel.objection(launches) is None
+    ptx, smallest = launches[0].ptx, kernel.launch(1, 1, 1)
+    sites = {number: line.strip() for number, line in enumerate(ptx.split("\n")) if WAIT_OR_FENCE.match(line)}
+    assert len(sites) >= 25
+
+    missed = []
+    for number, line in sites.items():
+        broken = without_line(ptx, number)
+        if line.startswith("bar.warp.sync"):
+            # The simulator runs a warp's lanes together, and sentryward does not.
+            verdict = next(racecheck.reports(replace(smallest, ptx=broken)))["result"]
+            caught = verdict in ("potential_race", "invalid_lifecycle")
+        else:
+            verdict = kernel.objection([replace(launch, ptx=broken) for launch in launches])
+            caught = verdict in ORDERING_RULES | PROTOCOL_RULES
+        if not caught:
+            missed.append((number + 1, line, verdict))
+    assert missed == []
