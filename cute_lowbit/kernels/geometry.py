@@ -9,6 +9,8 @@ STEP_BYTES = 32
 SWIZZLE_BYTES = 128
 WARP = 32
 WARPGROUP = 128
+STREAMED_TOKENS = 16
+"""Up to here a product is a matter of reading the weights."""
 BARRIER_BYTES = 256
 """Room for a pipeline's mbarriers."""
 
@@ -60,6 +62,9 @@ class MmaTile(NamedTuple):
     depth: int
     """Units of K per warp and stage."""
     stages: int
+    """With 1, the stage has to cover all of K."""
+    blocks: int = 1
+    """How many should fit on an SM, which caps their registers."""
 
     @property
     def features(self) -> int:
@@ -81,7 +86,7 @@ class MmaTile(NamedTuple):
 
     def shared_bytes(self, encoding: Encoding) -> int:
         parts = self.k_warps * self.part_bytes(encoding)
-        return encoding.table_bytes + side_bytes(self.tokens, self.features) + parts
+        return encoding.table_bytes + side_bytes(self.tokens, self.features) + BARRIER_BYTES + parts
 
 
 class WgmmaTile(NamedTuple):

@@ -21,6 +21,7 @@ from cute_lowbit.kernels import dependent, geometry, ptx
 from cute_lowbit.kernels.epilogue import Epilogue
 from cute_lowbit.kernels.gemm import Gemm, Problem, shared_base
 from cute_lowbit.kernels.geometry import SWIZZLE_BYTES, WARP, MmaTile, ceil_div
+from cute_lowbit.kernels.pipeline import barrier_at
 
 _COPY_BYTES = 16
 
@@ -43,7 +44,7 @@ class MmaGemm(Gemm):
     def __init__(self, encoding: Encoding, tile: MmaTile) -> None:
         super().__init__(encoding, tile)
         self.epilogue = Epilogue(self, tile.threads, tile.tokens, tile.features, tile.tokens)
-        self.streaming = tile.tokens <= 16
+        self.streaming = tile.tokens <= geometry.STREAMED_TOKENS
         self.token_groups = ceil_div(tile.tokens, 8)
         self.run_bytes = tile.depth * encoding.unit_bytes
         self.x_run_bytes = tile.depth * self.unit_x_bytes
@@ -56,14 +57,14 @@ class MmaGemm(Gemm):
         row_blocks = ceil_div(problem.n, self.tile.features)
         token_blocks = ceil_div(problem.m, self.tile.tokens)
         if cutlass.const_expr(self.streaming):
-            # With a block on every SM, the next kernel's blocks also land one to an SM.
-            row_blocks = cutlass.max(row_blocks, cutlass.min(sm_count, problem.n // UNIT_ROWS))
+            # With as many blocks on every SM, the next kernel's blocks also land evenly.
+            row_blocks = cutlass.min(sm_count * ceil_div(row_blocks, sm_count), problem.n // UNIT_ROWS)
         self.kernel(problem, row_blocks).launch(
             grid=[row_blocks * token_blocks],
             block=[self.tile.threads],
             smem=self.tile.shared_bytes(self.encoding),
             stream=stream,
-            min_blocks_per_mp=2 if self.streaming else 1,
+            min_blocks_per_mp=self.tile.blocks,
             **dependent.launch_options(dependent_launch),
         )
 
@@ -79,14 +80,20 @@ class MmaGemm(Gemm):
 
         table = shared_base()
         side = table + self.encoding.table_bytes
-        work = side + geometry.side_bytes(tile.tokens, tile.features)
+        barriers = side + geometry.side_bytes(tile.tokens, tile.features)
+        work = barriers + geometry.BARRIER_BYTES
         warp = self._place(problem, thread, work, corner[0], first_tile, tile_count)
 
         dependent.admit_next()
         if problem.settled == 0:
             dependent.await_previous()
-        for stage in cutlass.range_constexpr(tile.stages):
-            self._copy_weights(problem, warp, stage, stage)
+        barrier = barriers + 8 * (warp.part * tile.row_warps + warp.row)
+        in_bulk = tile.stages == 1 and dependent.supported()
+        if cutlass.const_expr(in_bulk):
+            self._copy_weights_in_bulk(problem, warp, barrier)
+        else:
+            for stage in cutlass.range_constexpr(tile.stages):
+                self._copy_weights(problem, warp, stage, stage)
         # The last warps have the least of K, so they see to the scales.
         from_end = tile.threads - 1 - thread
         features = self.epilogue.fetch_features(problem, from_end, corner[1])
@@ -102,9 +109,17 @@ class MmaGemm(Gemm):
             tokens = self.epilogue.fetch_tokens(problem, from_end, corner[0])
             self.epilogue.publish(problem, (tokens, features), side, from_end)
 
-        sums = self._multiply(problem, warp, table)
+        if cutlass.const_expr(in_bulk):
+            cute.arch.mbarrier_wait(barrier_at(barrier, 0), 0)
+        cute.arch.cp_async_wait_group(tile.stages - 1)
+        self._sync_part(warp)
+        sums = [[[self.sum_type(0)] * 4 for _ in range(self.token_groups)] for _ in range(tile.row_tiles)]
+        if cutlass.const_expr(tile.stages == 1):
+            sums = self._multiply_stage(sums, warp, warp.ring, table)
+        else:
+            sums = self._multiply(sums, problem, warp, table)
+            cute.arch.cp_async_wait_group(0)
 
-        cute.arch.cp_async_wait_group(0)
         self._sync_part(warp)
         self._stage(sums, warp.ring, warp)
         cute.arch.sync_threads()
@@ -139,25 +154,19 @@ class MmaGemm(Gemm):
         )
 
     @cute.jit
-    def _multiply(self, problem: Problem, warp: _Warp, table: Int32) -> list:
+    def _multiply(self, sums: list, problem: Problem, warp: _Warp, table: Int32) -> list:
         tile = self.tile
-        sums = [[[self.sum_type(0)] * 4 for _ in range(self.token_groups)] for _ in range(tile.row_tiles)]
         runs = ptx.quotient(problem.x_pitch + (self.x_run_bytes - 1), self.x_run_bytes)
         stage_count = ptx.quotient(runs + (tile.k_warps - 1) - warp.part, tile.k_warps)
         slot = Int32(0)
-        cute.arch.cp_async_wait_group(tile.stages - 1)
-        self._sync_part(warp)
         for stage in cutlass.range(stage_count, unroll=1):
             sums = self._multiply_stage(sums, warp, warp.ring + slot * self.slot_bytes, table)
-            cute.arch.cp_async_wait_group(max(tile.stages - 2, 0))
+            cute.arch.cp_async_wait_group(tile.stages - 2)
             self._sync_part(warp)
             if stage + tile.stages < stage_count:
                 self._copy_weights(problem, warp, stage + tile.stages, slot)
                 self._copy_x(problem, warp, stage + tile.stages, slot)
             cute.arch.cp_async_commit_group()
-            if cutlass.const_expr(tile.stages == 1):
-                cute.arch.cp_async_wait_group(0)
-                self._sync_part(warp)
             slot = Int32(cutlass.select_(slot == tile.stages - 1, 0, slot + 1))
         return sums
 
@@ -186,6 +195,28 @@ class MmaGemm(Gemm):
                                 self.operand, fragment, x[2 * half : 2 * half + 2], groups[group]
                             )
         return sums
+
+    @cute.jit
+    def _copy_weights_in_bulk(self, problem: Problem, warp: _Warp, barrier: Int32) -> None:
+        """An SM answers its loads in order, so `cp.async` would hold up the previous kernel's activations.
+
+        Bulk copies take another path, but can't pad the end of K with zeros.
+        """
+        start = warp.part * self.run_bytes
+        whole = start + self.run_bytes <= problem.weight_pitch
+        target = warp.ring + warp.row * (self.tile.row_tiles * self.run_bytes)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_init(barrier_at(barrier, 0), 1)
+            cute.arch.mbarrier_init_fence()
+            size = Int32(whole) * (self.tile.row_tiles * self.run_bytes)
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(barrier, 0), size)
+            if whole:
+                for index in cutlass.range_constexpr(self.tile.row_tiles):
+                    source = warp.weight_rows[index] + Int64(start)
+                    ptx.copy_bulk(target + index * self.run_bytes, source, self.run_bytes, barrier)
+        cute.arch.sync_warp()
+        if not whole:
+            self._copy_weights(problem, warp, 0, 0)
 
     def _copy_weights(self, problem: Problem, warp: _Warp, stage: Int32 | int, slot: Int32 | int) -> None:
         """Each warp fetches its own tiles."""

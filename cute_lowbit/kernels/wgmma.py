@@ -92,6 +92,8 @@ class WgmmaGemm(Gemm):
         sides = work + tile.work_bytes(self.encoding)
         side_bytes = geometry.side_bytes(tile.tokens, tile.group_features)
         ring = Ring.at(self, work, sides + tile.warpgroups * side_bytes)
+        # A step of unknown sign would have every loop over tiles compiled for both directions.
+        schedule = schedule._replace(workers=cutlass.max(schedule.workers, 1))
 
         dependent.admit_next()
         if warp == 0:
