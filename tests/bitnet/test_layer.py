@@ -14,13 +14,6 @@ from tests.support.machines import GPU_WMMA, ONE_OF_EACH, on
 machines = on(ONE_OF_EACH + GPU_WMMA)
 
 
-def quantised(x):
-    """The published quantiser, in the type that the layer works in."""
-    x = x if x.dtype == torch.bfloat16 else x.float()
-    s = 127 / x.abs().amax(-1, keepdim=True).clamp(min=1e-5)
-    return (x * s).round().clamp(-128, 127).to(torch.int8), s
-
-
 @machines
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("m", [3, 150])
@@ -32,7 +25,7 @@ def test_forward_returns_the_input_dtype(machine, dtype, m):
     layer = BitLinear(pack_int2(w), ws, segments=segments, bias=bias, backend=machine.backend)
     with machine.running(sm_count=2):
         got = layer.to(machine.device)(machine.put(x))
-    a, s = quantised(x)
+    a, s = ternary.quantised(x)
     assert_same_bits(got, ternary.expected(a, w, s, ws, segments, bias, dtype))
 
 
@@ -45,7 +38,7 @@ def test_from_float_pads_any_shape(machine, n, k):
     layer = BitLinear.from_float(weight, bias, backend=machine.backend).to(machine.device)
     with machine.running():
         first, again = layer(machine.put(x)), layer(machine.put(x))
-    a, s = quantised(x)
+    a, s = ternary.quantised(x)
     assert_same_bits(first, ternary.expected(a, w, s, ws, bias=bias))
     assert_same_bits(again, first)
     assert torch.equal(layer.dequantize().cpu(), w * ws)
@@ -55,7 +48,7 @@ def test_the_norm_comes_first():
     _, w, _, ws = ternary.problem(1, 16, 64)
     norm, x = torch.nn.RMSNorm(64), torch.randn(3, 64)
     torch.nn.init.normal_(norm.weight)
-    a, s = quantised(norm(x).detach())
+    a, s = ternary.quantised(norm(x).detach())
     got = BitLinear(pack_int2(w), ws, norm=norm)(x)
     assert_same_bits(got.detach(), ternary.expected(a, w, s, ws, dtype=torch.float32))
 

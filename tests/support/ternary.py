@@ -20,3 +20,10 @@ def expected(a, w, s, ws, segments=None, bias=None, dtype=torch.bfloat16):
         if bias is not None:
             out += bias.cpu().float().numpy()
     return torch.from_numpy(out).to(dtype).reshape(*a.shape[:-1], len(w))
+
+
+def quantised(x):
+    """The published quantiser, in the type that a layer works in."""
+    x = x if x.dtype == torch.bfloat16 else x.float()
+    s = 127 / x.abs().amax(-1, keepdim=True).clamp(min=1e-5)
+    return (x * s).round().clamp(-128, 127).to(torch.int8), s

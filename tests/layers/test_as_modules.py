@@ -1,0 +1,159 @@
+"""Every layer behaves as PyTorch expects of a module."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cute_lowbit import BitLinear
+from tests.support.compare import assert_same_bits
+from tests.support.machines import ONE_OF_EACH, REFERENCE, on
+from tests.support.subjects import every_format, subject
+
+pytestmark = every_format
+
+
+class OurCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "cute_lowbit":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+@on(ONE_OF_EACH)
+def test_one_compiled_graph_serves_every_m(machine, kind):
+    made = subject(kind, machine.device)
+    torch.compiler.reset()
+    compiler = "inductor" if machine.target == "cuda" else "aot_eager"
+    compiled = torch.compile(made.layer, fullgraph=True, dynamic=True, backend=compiler)
+    with machine.running():
+        for m, stance in [(3, "default"), (20, "fail_on_recompile")]:
+            x = made.inputs(m)
+            with torch.compiler.set_stance(stance):
+                made.check(compiled(x), x)
+
+
+@on(REFERENCE + ONE_OF_EACH[2:])
+def test_operators_pass_opcheck(machine, kind):
+    made = subject(kind, machine.device)
+    x = made.inputs(3)
+    for _ in range(3):  # A mode has to see the operators of a call that is being replayed, too.
+        made.layer(x)
+    with OurCalls() as seen:
+        made.layer(x)
+    assert seen.calls
+    for operator, arguments in seen.calls:
+        torch.library.opcheck(operator, arguments)
+
+
+@on(ONE_OF_EACH)
+def test_forward_works_in_grad_mode_and_backward_raises(machine, kind):
+    made = subject(kind, machine.device)
+    x = made.inputs(2)
+    with machine.running():
+        with torch.no_grad():
+            for _ in range(2):
+                made.layer(x)
+        y = made.layer(x.requires_grad_())
+    made.check(y, x)
+    with pytest.raises(RuntimeError, match="no backward"):
+        y.sum().backward()
+
+
+@on(ONE_OF_EACH)
+def test_repeated_calls_are_replayed_on_their_own_inputs(machine, kind):
+    made = subject(kind, machine.device, n=104 if kind == "act_order" else 96)
+    with machine.running(), torch.inference_mode():
+        inputs = [made.inputs(2) for _ in range(4)]
+        outputs = [made.layer(x) for x in inputs]
+    for y, x in zip(outputs, inputs, strict=True):
+        made.check(y, x)
+    replays = [replay for known in made.layer._replays.values() for replay in known if replay.launches]
+    assert len(replays) == (machine.target != "cpu")
+
+
+@on(ONE_OF_EACH)
+def test_views_and_empty_batches(machine, kind):
+    made = subject(kind, machine.device)
+    x, n = made.inputs(4), made.layer.out_features
+    untouched = x.clone()
+    guarded = torch.cat([x.new_full((1,), torch.nan), x.flatten(), x.new_full((64,), torch.nan)])
+    with machine.running():
+        assert made.layer(x[:0]).shape == (0, n)
+        want = made.layer(x)
+        assert_same_bits(made.layer(x), want)
+        for view in (x.T.contiguous().T, guarded[1:-64].view_as(x), x.view(2, 2, -1)):
+            assert_same_bits(made.layer(view), want.view(*view.shape[:-1], n))
+    made.check(want, x)
+    assert_same_bits(x, untouched)
+
+
+@on(ONE_OF_EACH)
+@pytest.mark.parametrize("m", [3, 20])
+def test_nan_stays_in_its_row_and_is_not_read_past_the_end(machine, kind, m):
+    made = subject(kind, machine.device)
+    x = made.inputs(m + 1)
+    x[1, 5] = x[m] = torch.nan
+    with machine.running():
+        y = made.layer(x[:m])
+    clean = [0, *range(2, m)]
+    assert y[1].isnan().all()
+    made.check(y[clean], x[clean])
+
+
+def test_state_dict_mirrors_the_constructor_and_loads_into_another_layer(kind):
+    made, other = subject(kind), subject(kind)
+    state = made.layer.state_dict()
+    assert state.keys() == made.arguments.keys()
+    for name, tensor in made.arguments.items():
+        assert_same_bits(state[name], tensor)
+    other.layer.load_state_dict(state)
+    x = made.inputs(3)
+    made.check(other.layer(x), x)
+    with pytest.raises(RuntimeError, match="bias is"):
+        other.layer.load_state_dict({**state, "bias": state["bias"][1:]})
+
+
+def test_casts_and_copies_change_no_number(kind):
+    made = subject(kind)
+    layer = pickle.loads(pickle.dumps(copy.deepcopy(made.layer.bfloat16().half().double())))
+    for name, tensor in layer.state_dict().items():
+        assert_same_bits(tensor, made.arguments[name])
+    x = made.inputs(3)
+    made.check(layer(x), x)
+
+
+def test_the_constructor_keeps_nothing_of_its_arguments(kind):
+    made = subject(kind)
+    x = made.inputs(3)
+    before = made.layer(x)
+    for tensor in made.arguments.values():
+        tensor.zero_()
+    assert_same_bits(made.layer(x), before)
+
+
+def test_dequantize_gives_the_weights_that_forward_uses(kind):
+    made = subject(kind)
+    x = made.inputs(3)
+    dense = x.double() @ made.layer.dequantize().double().T + made.arguments["bias"]
+    tolerance = 0.03 if isinstance(made.layer, BitLinear) else made.tolerance  # BitNet rounds x to 8 bits.
+    assert (made.layer(x) - dense).abs().max() <= tolerance * dense.abs().max()
+
+
+def test_bad_input_is_named(kind):
+    made = subject(kind)
+    x = made.inputs(3)
+    for bad, error, message in [
+        (x.int(), TypeError, "x has dtype int32"),
+        (x[:, 1:], ValueError, r"x has shape \[3, 383\]; wanted \[..., 384\]"),
+        (x.to("meta"), ValueError, "x is on meta; wanted cpu"),
+        (x.tolist(), TypeError, "x is a list"),
+    ]:
+        with pytest.raises(error, match=message):
+            made.layer(bad)
