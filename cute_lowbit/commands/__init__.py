@@ -1,0 +1,1 @@
+"""The subcommands of `cute-lowbit` that have no package of their own."""

@@ -1,0 +1,167 @@
+"""The compile cache, and folders that were built ahead of time."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from cute_lowbit import BitLinear, cli
+from cute_lowbit.formats import bitnet
+from cute_lowbit.runtime import build, cache, launch, tiles
+from cute_lowbit.runtime.devices import SIMULATED, Device, Unavailable
+from cute_lowbit.runtime.recipe import Recipe
+
+SMALL = Recipe("quantize.Quantize", (torch.bfloat16, torch.bfloat16))
+COUNTING = """
+import torch
+from cute_lowbit.runtime import cache, compiler
+from cute_lowbit.runtime.recipe import Recipe
+compile_kernel = compiler.compile_kernel
+compiler.compile_kernel = lambda *arguments: print("compiling") or compile_kernel(*arguments)
+cache.compiled(Recipe("quantize.Quantize", (torch.bfloat16, torch.bfloat16)), "sm_80", 108)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_LOWBIT_CACHE", str(tmp_path / "a cache"))
+    return tmp_path / "a cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The targets that are compiled for."""
+    from cute_lowbit.runtime import compiler
+
+    targets, compile_kernel = [], compiler.compile_kernel
+
+    def counting(recipe, target, entry):
+        targets.append(target)
+        return compile_kernel(recipe, target, entry)
+
+    monkeypatch.setattr(compiler, "compile_kernel", counting)
+    return targets
+
+
+def python(code):
+    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize(("target", "sm_count"), [("sm_80", 108), ("sm_90a", 132), ("sm_120a", 170)])
+@pytest.mark.parametrize(("n", "k"), [(2560, 2560), (13824, 2560), (2560, 6912), (48, 64)])
+def test_every_m_is_served_by_at_most_8_kernels_that_a_build_includes(target, sm_count, n, k):
+    layer = BitLinear(torch.zeros(n, k // 4, dtype=torch.int8), torch.ones(1))
+    built = build.recipes_of(lambda: layer(torch.ones(1, k).bfloat16()), target, sm_count)
+    device, encoding = Device(target, sm_count, SIMULATED), bitnet.encoding(k, k % 128 == 0)
+    chosen = {tiles.choose(device, "auto", encoding, m, n, k) for m in range(1, 8193)}
+    assert {tiles.recipe(encoding, tile) for tile in chosen} | {SMALL} <= set(built)
+    assert len(built) <= 8
+
+
+def test_the_largest_kernel_compiles_in_under_5_seconds():
+    from cute_lowbit.runtime.compiler import compile_kernel
+
+    encoding = bitnet.encoding(2560, True)
+    tile = tiles.choose(Device("sm_90a", 132, SIMULATED), "auto", encoding, 8192, 13824, 2560)
+    compile_kernel(SMALL, "sm_90a", "warm_up")
+    started = time.process_time()
+    compile_kernel(tiles.recipe(encoding, tile), "sm_90a", "largest")
+    assert time.process_time() - started < 5
+
+
+def test_two_processes_share_a_cache_and_a_third_compiles_nothing(folder):
+    together = [python(COUNTING), python(COUNTING)]
+    assert "compiling" in "".join(process.communicate()[0] for process in together)
+    later = python(COUNTING)
+    assert later.communicate()[0] == ""
+    assert [process.returncode for process in (*together, later)] == [0, 0, 0]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".o", ".ptx"]
+
+
+def test_damaged_files_are_compiled_again(folder, compiles):
+    host_object, ptx = cache.compiled(SMALL, "sm_80", 108)
+    for path, damage in [
+        (host_object, lambda data: data[: len(data) // 2]),
+        (host_object, lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:]),
+        (ptx, lambda data: b""),
+    ]:
+        path.write_bytes(damage(path.read_bytes()))
+        assert all(map(cache.is_sound, cache.compiled(SMALL, "sm_80", 108)))
+    cache.compiled(SMALL, "sm_80", 108)
+    assert len(compiles) == 4
+
+
+def test_another_target_or_dsl_is_a_miss_and_no_dsl_is_a_hit(folder, compiles, monkeypatch):
+    cache.compiled(SMALL, "sm_80", 108)
+    cache.compiled(SMALL, "sm_86", 84)
+    for version in ("99.0", None):
+        monkeypatch.setattr(cache, "dsl_version", lambda version=version: version)
+        cache.compiled(SMALL, "sm_80", 108)
+    assert compiles == ["sm_80", "sm_86", "sm_80"]
+    with pytest.raises(Unavailable, match="cute-lowbit build --target sm_89 --sm-count 128"):
+        cache.compiled(SMALL, "sm_89", 128)
+
+
+def test_an_unwritable_cache_warns_and_still_serves(folder, compiles):
+    folder.write_text("a file where the folder should be")
+    with pytest.warns(RuntimeWarning, match="CUTE_LOWBIT_CACHE"):
+        first = cache.compiled(SMALL, "sm_80", 108)
+    assert cache.compiled(SMALL, "sm_80", 108) == first
+    assert len(compiles) == 1
+
+
+def test_the_key_covers_what_a_kernel_imports(monkeypatch):
+    from cute_lowbit.runtime import recipe
+
+    def key_after_editing(name):
+        recipe._source_hash.cache_clear()
+        with monkeypatch.context() as patch:
+            read = Path.read_text
+            patch.setattr(
+                Path, "read_text", lambda path, **how: read(path, **how) + "#" * (path.name == name)
+            )
+            key = product.key("sm_80")
+        recipe._source_hash.cache_clear()
+        return key
+
+    encoding = bitnet.encoding(256, True)
+    product = tiles.recipe(
+        encoding, tiles.choose(Device("sm_80", 108, SIMULATED), "mma", encoding, 1, 16, 256)
+    )
+    names = ["mma.py", "ptx.py", "epilogue.py", "ternary.py"]
+    assert len({product.key("sm_80"), *map(key_after_editing, names)}) == 1 + len(names)
+    assert key_after_editing("wgmma.py") == product.key("sm_80")
+
+
+def test_kernels_load_without_a_c_compiler(folder, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    function = launch.host_function(SMALL, Device("sm_80", 108, 0))
+    with pytest.raises(TypeError, match="Expects 7 parameters"):
+        function(0)
+    with pytest.raises(RuntimeError, match="C compiler"):
+        build.build_library(SMALL, "sm_80", 108, folder)
+
+
+def test_a_built_folder_loads_without_the_dsl(tmp_path, monkeypatch):
+    out = tmp_path / "built kernels"
+    assert cli.main(["build", "--target", "sm_80", "--shapes", "80x384", "--out", str(out)]) == 0
+    monkeypatch.setenv("CUTE_LOWBIT_CACHE", str(out))
+    loading = python("""
+import ctypes, glob, os, sys
+sys.modules["cutlass"] = None
+import nvidia, torch, tvm_ffi
+from cute_lowbit import BitLinear
+from cute_lowbit.runtime import build, devices, launch
+if not torch.version.cuda:  # A CUDA build of PyTorch has loaded the runtime already.
+    found = (path for root in nvidia.__path__ for path in glob.glob(f"{root}/*/lib/libcudart.so.*"))
+    ctypes.CDLL(next(found))
+layer = BitLinear.from_float(torch.randn(80, 384))
+for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    for recipe in build.recipes_of(lambda: layer(torch.ones(1, 384, dtype=dtype)), "sm_80", 108):
+        print(type(launch.host_function(recipe, devices.Device("sm_80", 108, 0))).__name__)
+""")
+    assert set(loading.communicate()[0].split()) == {"Function"}
+    assert loading.returncode == 0

@@ -1,0 +1,75 @@
+import re
+
+import pytest
+import torch
+
+from cute_lowbit import cli
+from cute_lowbit.commands import check
+from cute_lowbit.formats import bitnet
+from cute_lowbit.measure import catalogue
+from cute_lowbit.runtime import build, cache
+from tests.support.machines import gpu_only
+from tests.support.subjects import MAKERS, subject
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def test_check_simulates_blackwell_and_says_so(no_gpu, capsys):
+    assert cli.main(["check"]) == 0
+    report = capsys.readouterr().out
+    assert "executed in the PTX simulator, not on a Blackwell GPU" in report
+    assert re.findall(r"(\w+) .* tcgen05 +right, [1-9]", report) == ["w2a8", "w4a16", "qtip2"]
+    assert " us" not in report
+
+
+def test_check_fails_on_a_wrong_answer(no_gpu, capsys, monkeypatch):
+    rescale = bitnet.rescale
+    monkeypatch.setattr(bitnet, "rescale", lambda sums, *scales: rescale(sums + 64, *scales))
+    assert cli.main(["check", "--ops", "w2a8"]) == 1
+    assert "1 of 1 checks FAILED" in capsys.readouterr().out
+
+
+def test_check_does_not_pass_by_checking_nothing(no_gpu, capsys, monkeypatch):
+    monkeypatch.setattr(cache, "dsl_version", lambda: None)
+    assert cli.main(["check"]) == 2
+    assert "the CuTe DSL is not installed" in capsys.readouterr().out
+
+
+@gpu_only
+def test_check_runs_every_operation_on_the_gpu(capsys):
+    assert cli.main(["check"]) == 0
+    timed = set(re.findall(r"(\w+) .* auto +right, [\d.]+ us", capsys.readouterr().out))
+    assert timed == {cell.op for cell in check.gpu_cells(list(catalogue.OPS))}
+    assert timed >= {"w2a8", "w4a16", "reconstruct", "qtip3", "decode2", "packbits", "unpackbits"}
+
+
+def test_build_covers_the_layers_of_its_formats(tmp_path, monkeypatch):
+    built = set()
+    monkeypatch.setattr(build, "build_library", lambda recipe, *_: built.add(recipe) or tmp_path)
+    options = ["--shapes", "96x384", "--formats", "bitnet", "gptq", "qtip2", "--packbits"]
+    assert cli.main(["build", "--target", "sm_90a", "--out", str(tmp_path), *options]) == 0
+    for kind in MAKERS:
+        made = subject(kind, n=104 if kind == "act_order" else 96)
+        needed = build.recipes_of(lambda made=made: made.layer(made.inputs(1)), "sm_90a", 132)
+        products = {recipe for recipe in needed if recipe.kernel.endswith("Gemm")}
+        assert products
+        assert products <= built
+    assert {"packbits", "segments", "unpackbits"} <= {recipe.kernel.partition(".")[0] for recipe in built}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--target", "sm_80"], "nothing to build"),
+        (["--target", "sm_80", "--shapes", "16by32"], "wanted NxK"),
+        (["--target", "sm_80", "--shapes", "4096"], "wanted NxK"),
+        (["--target", "sm_87", "--shapes", "16x32"], "--sm-count"),
+        (["--target", "sm_80", "--shapes", "16x32", "--sm-count", "0"], "at least 1"),
+    ],
+)
+def test_build_names_a_bad_option(options, message, tmp_path, capsys):
+    assert cli.main(["build", "--out", str(tmp_path), *options]) == 2
+    assert message in capsys.readouterr().err
