@@ -41,7 +41,7 @@ _TABLE_BARRIER = 2
 
 class _Rings(NamedTuple):
     weights: Ring
-    x: Ring
+    activations: Ring
     """The same stages as `weights`, with barriers of its own."""
     operands: Barriers
     """Decoded weights, in the columns after the accumulators."""
@@ -89,7 +89,7 @@ class Tcgen05Gemm(Gemm):
         if warp == self.weight_warp:
             self.feed.set_up(rings.weights, maps[:1], releases=self.decode_warps)
         elif warp == self.x_warp:
-            self.feed.set_up(rings.x, maps[1:], releases=1)
+            self.feed.set_up(rings.activations, maps[1:], releases=1)
         elif warp == self.mma_warp:
             self._set_up_tensor_memory(rings, allocation)
         cute.arch.sync_threads()
@@ -104,7 +104,7 @@ class Tcgen05Gemm(Gemm):
         elif warp == self.weight_warp:
             self.feed.produce(Int32(0), problem, schedule, rings.weights, maps)
         elif warp == self.x_warp:
-            self.feed.produce(Int32(1), problem, schedule, rings.x, maps)
+            self.feed.produce(Int32(1), problem, schedule, rings.activations, maps)
         else:
             self._multiply(problem, schedule, rings, memory)
         if cutlass.const_expr(self.tile.split > 1):
@@ -144,7 +144,7 @@ class Tcgen05Gemm(Gemm):
     def _decode(
         self, problem: Problem, schedule: Schedule, rings: _Rings, memory: Int32, warp: Int32, lane: Int32
     ) -> None:
-        """Even and odd warpgroups take the two halves of a warp's lanes, and pairs of them the units."""
+        """A warp decodes one of the two row tiles that it can reach. Pairs of warpgroups share the units."""
         if cutlass.const_expr(self.encoding.table_bytes > 0):
             self._fill_table(problem, warp * WARP + lane)
         row_tile, first_unit = 2 * (warp & 3) + (warp >> 2 & 1), warp >> 3
@@ -175,10 +175,9 @@ class Tcgen05Gemm(Gemm):
         rings.weights.await_full(stage)
         addresses = [self.feed.unit_address(rings.weights, stage.slot, row_tile, unit) for unit in units]
         loaded = [self.decoder.load(address, lane, shared_base()) for address in addresses]
-        decoded = [
-            [self.decoder.fragment(words, step) for step in range(self.unit_steps)] for words in loaded
-        ]
+        decoded = [[self.decoder.fragment(each, step) for step in range(self.unit_steps)] for each in loaded]
 
+        # Only the stores need a slot, so decoding can overlap the MMAs that still read it.
         tensor_memory.await_signal(rings.operands.free, operand.slot, operand.phase ^ 1)
         rows = self._operand_address(memory, operand.slot) + at_lane(UNIT_ROWS * row_tile)
         for unit, fragments in zip(units, decoded, strict=True):
@@ -198,14 +197,14 @@ class Tcgen05Gemm(Gemm):
                 # The fence after the first stage's waits serves this one too.
                 cute.arch.mbarrier_wait(barrier_at(rings.sums.free, sums.slot), sums.phase ^ 1)
             for k in cutlass.range(first, end, unroll=1):
-                Ring.await_full(rings.x, stage)
+                Ring.await_full(rings.activations, stage)
                 tensor_memory.await_signal(rings.operands.full, operand.slot, operand.phase)
                 with cute.arch.elect_one():
                     a = self._operand_address(memory, operand.slot)
-                    x = rings.x.x + stage.slot * self.feed.x_bytes
+                    x = rings.activations.x + stage.slot * self.feed.x_bytes
                     self._multiply_stage(memory + sums.slot * tile.tokens, a, x, shape, add=k > first)
                     tensor_memory.signal_after_mmas(rings.operands.free, operand.slot)
-                    tensor_memory.signal_after_mmas(rings.x.free, stage.slot)
+                    tensor_memory.signal_after_mmas(rings.activations.free, stage.slot)
                 stage, operand = Cursor.after(stage, tile.stages), Cursor.after(operand, self.slots)
             with cute.arch.elect_one():
                 tensor_memory.signal_after_mmas(rings.sums.full, sums.slot)

@@ -99,9 +99,9 @@ class TensorMemoryEpilogue:
 
     def _load_round(self, job: _Job, start: Int32) -> list:
         """As [16 features][8 tokens][4 sums]."""
-        addresses = [job.sums + start + at_lane(lane) for lane in range(0, WARP, UNIT_ROWS)]
         fragments = [
-            tensor_memory.load_fragments(a, ROUND_TOKENS // 8, self.gemm.sum_type) for a in addresses
+            tensor_memory.load_fragments(job.sums + start + at_lane(lane), ROUND_TOKENS, self.gemm.sum_type)
+            for lane in range(0, WARP, UNIT_ROWS)
         ]
         tensor_memory.await_loads()
         return fragments

@@ -9,11 +9,13 @@ LANES, COLUMNS, CELL_BYTES = 128, 512, 4
 """Tensor memory. A lane holds one output feature."""
 ROUND_TOKENS = 32
 """The epilogue takes this many tokens at a time, and MMAs cover a whole number of such rounds."""
-_HALF_SM_BYTES = 113 * 1024
-"""Shared memory that leaves room for a second block."""
 BARRIER_PAIR_BYTES = 16
+COSTLY_DECODE = 24
+"""From this `decode_cost` on, a decoder sets the pace, and needs more than half an SM's registers."""
 
 _MOST_OPERAND_SLOTS = 4
+# Shared memory that leaves room for a second block.
+_HALF_SM_BYTES = 113 * 1024
 
 
 class Tcgen05Tile(NamedTuple):
@@ -65,7 +67,7 @@ class Tcgen05Tile(NamedTuple):
         """With 2, the next kernel can fetch and decode its first weights while this one finishes."""
         columns = self.accumulators * self.tokens + 2 * self.operand_columns(encoding)
         halves = self.shared_bytes(encoding) <= _HALF_SM_BYTES and 2 * columns <= COLUMNS
-        return 2 if halves and self.decoders == 2 else 1
+        return 2 if halves and encoding.decode_cost < COSTLY_DECODE else 1
 
     def columns(self, encoding: Encoding) -> int:
         return COLUMNS // self.blocks_per_sm(encoding)

@@ -35,9 +35,9 @@ def store_fragments(address: Int32, fragments: Sequence[Sequence[Int32]]) -> Non
     ptx.emit(f"tcgen05.st.sync.aligned.{shape}.b32 [$0], {ptx.registers(1, len(words))}", [], address, *words)
 
 
-def load_fragments(address: Int32, count: int, kind: type) -> list[list[Any]]:
-    """Start loading 16 lanes of sums, as `count` of the 16 x 8 fragments that `mma.sync` would leave."""
-    words = 4 * count
+def load_fragments(address: Int32, columns: int, kind: type) -> list[list[Any]]:
+    """Start loading 16 lanes of sums, as the 16 x 8 fragments that `mma.sync` would leave."""
+    count, words = columns // 8, columns // 2
     operands = f"{ptx.registers(0, words)}, [${words}]"
     sums = ptx.emit(f"tcgen05.ld.sync.aligned.16x256b.x{count}.b32 {operands}", [kind] * words, address)
     return [sums[first : first + 4] for first in range(0, words, 4)]

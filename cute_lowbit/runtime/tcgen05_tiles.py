@@ -7,7 +7,7 @@ from math import prod
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 from cute_lowbit.kernels import geometry
 from cute_lowbit.kernels.geometry import STEP_BYTES, ceil_div
-from cute_lowbit.kernels.tcgen05_geometry import LANES, ROUND_TOKENS, Tcgen05Tile
+from cute_lowbit.kernels.tcgen05_geometry import COSTLY_DECODE, LANES, ROUND_TOKENS, Tcgen05Tile
 from cute_lowbit.runtime.devices import Device
 
 _MENU_LENGTH = 4
@@ -19,8 +19,6 @@ _LEAST_UNITS_PER_PART = 4
 _LEAST_STAGES, _MOST_STAGES = 3, 8
 # An SM's bandwidth times its latency is about 28 KiB.
 _ENOUGH_WEIGHT_BYTES = 40 * 1024
-# From this `decode_cost` on, two warps to a scheduler can't keep it busy.
-_COSTLY_DECODE = 24
 
 # For one SM: its share of DRAM, and of L2.
 _DRAM_BYTES_PER_CLOCK, _L2_BYTES_PER_CLOCK = 26, 64
@@ -49,9 +47,7 @@ def choose(
 
 def fitted(device: Device, encoding: Encoding, tokens: int, split: int) -> Tcgen05Tile:
     """The widest tile up to `tokens` that has room for enough stages."""
-    decoders = 4 if tokens <= 64 and encoding.decode_cost >= _COSTLY_DECODE else 2
-    # A unit whose MMAs are over quickly is not worth barriers of its own.
-    depths = (2,) if decoders == 4 else (2, 1) if tokens * encoding.operand.itemsize <= 128 else (1,)
+    decoders, depths = _decoding(encoding, tokens)
     counts = range(_MOST_STAGES, 0, -1)
     tiles = [Tcgen05Tile(tokens, decoders, depth, stages, split) for depth in depths for stages in counts]
     for tile in tiles:
@@ -62,6 +58,15 @@ def fitted(device: Device, encoding: Encoding, tokens: int, split: int) -> Tcgen
     if tile.stages < _LEAST_STAGES and tokens > ROUND_TOKENS:
         return fitted(device, encoding, tokens - ROUND_TOKENS, split)
     return tile
+
+
+def _decoding(encoding: Encoding, tokens: int) -> tuple[int, tuple[int, ...]]:
+    """Warpgroups that decode, and the depths to try."""
+    if encoding.decode_cost < COSTLY_DECODE:
+        # A unit that is decoded and multiplied quickly is not worth barriers of its own.
+        return 2, (2, 1) if tokens * encoding.operand.itemsize <= 128 else (1,)
+    # More warps hide a table's latency, but the costliest decoders would spill with fewer registers.
+    return (4, (2,)) if tokens <= 64 and encoding.decode_cost < 2 * COSTLY_DECODE else (2, (1,))
 
 
 def _clocks(tile: Tcgen05Tile, device: Device, encoding: Encoding, m: int, n: int, k: int) -> int:

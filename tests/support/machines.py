@@ -38,7 +38,11 @@ class Machine(NamedTuple):
 
 def _gpu_backends():
     capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
-    return ["auto", "mma", *{(9, 0): ["wgmma"], (10, 0): ["tcgen05"]}.get(capability, [])]
+    return [
+        "auto",
+        "mma",
+        *{(9, 0): ["wgmma"], (10, 0): ["tcgen05"], (11, 0): ["tcgen05"]}.get(capability, []),
+    ]
 
 
 def _cases(machines):

@@ -58,7 +58,9 @@ def _cuobjdump(cubin):
 
 def _loops_around(code, pattern):
     """The opcodes of each innermost loop that holds such an instruction."""
-    jumps = [(int(rest.split()[-1], 16), address) for address, name, rest in code if name == "BRA"]
+    # Retries of a failed wait lie after the last EXIT, and their jumps back are not loops.
+    end = max(address for address, name, _ in code if name == "EXIT")
+    jumps = [(int(rest.split()[-1], 16), at) for at, name, rest in code if name == "BRA" and at < end]
     loops = {
         min((jump for jump in jumps if jump[0] <= address <= jump[1]), key=lambda jump: jump[1] - jump[0])
         for address, name, _ in code

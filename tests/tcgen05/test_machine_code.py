@@ -5,13 +5,17 @@ import pytest
 from tests.tcgen05.cases import FORMATS, GPTQ, TERNARY
 from tests.tcgen05.machine_code import figures
 
-# A B200's SM takes in 26 bytes a clock, waits about 1100 clocks for them, and issues 128 lanes a clock.
+# docs/blackwell.md derives these budgets.
 BYTES_IN_FLIGHT = 26 * 1100
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_no_tile_spills(form):
     assert [figures(form.encoding, tile, form.target).spilled_bytes for tile in form.tiles()] == [0] * 4
+
+
+def test_int8_also_compiles_for_sm_110a():
+    assert figures(TERNARY.encoding, TERNARY.tiles()[0], "sm_110a").spilled_bytes == 0
 
 
 @pytest.mark.parametrize(("form", "budget"), [(TERNARY, 1.25), (GPTQ, 2.6)], ids=str)

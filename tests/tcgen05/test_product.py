@@ -2,9 +2,11 @@
 
 import pytest
 
-from cute_lowbit import simulate
+from cute_lowbit import bitlinear_fused_int8xint2, simulate
 from cute_lowbit.formats.encoding import UNIT_K
 from cute_lowbit.sim.simulation import SCHEDULES
+from tests.support import golden
+from tests.support.compare import assert_same_bits
 from tests.tcgen05.cases import FORMATS, TERNARY, executed, simulating
 
 each_format = pytest.mark.parametrize("form", FORMATS, ids=str)
@@ -13,6 +15,15 @@ each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
 def stages_run(run, form, tile):
     return executed(run, "tcgen05.mma") // (tile.depth * UNIT_K * form.encoding.operand.itemsize // 32)
+
+
+@each_schedule
+@pytest.mark.parametrize("case", golden.cases("bitnet", "gemm"))
+def test_golden_vectors(case, schedule):
+    with simulate("sm_100a", schedule):
+        scales = case["s"].bfloat16(), case["ws"].bfloat16()
+        got = bitlinear_fused_int8xint2(case["a"], case["gpu"], *scales, backend="tcgen05")
+    assert_same_bits(got, case["out"].bfloat16())
 
 
 @each_format
