@@ -31,7 +31,8 @@ _REFERENCE_WEIGHTS_AT_ONCE = 2**20
 def encoding(k: int, fragment_layout: bool) -> Encoding:
     """Describe packed weights of width `k` to the kernels."""
     options = (("fragment_layout", fragment_layout), ("long_k", k >= _LONG_K))
-    return Encoding("ternary.TernaryDecoder", options, torch.int8, 512, 8 if fragment_layout else 12)
+    cost, registers = (8, 0) if fragment_layout else (12, 12)
+    return Encoding("ternary.TernaryDecoder", options, torch.int8, 512, cost, extra_registers=registers)
 
 
 def _quad_axes(n: int, k: int, fragment_layout: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:

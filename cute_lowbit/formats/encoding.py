@@ -29,3 +29,7 @@ class Encoding(NamedTuple):
     """Issue slots that a warp spends on one MMA fragment. Only steers the choice of tiles."""
     table_bytes: int = 0
     """Shared memory that the decoder keeps for a whole block."""
+    extra_registers: int = 0
+    """What the decoder needs beyond a simple one. Tiles are chosen to leave it that, and so not spill."""
+    streamed: "Encoding | None" = None
+    """Another decoder of the same bytes, for the tiles that serve a few tokens."""

@@ -82,7 +82,10 @@ def encoding(layout: Layout, operand: torch.dtype) -> Encoding:
         ("scale_type", str(layout.scale_dtype).removeprefix("torch.")),
         ("route", route),
     )
-    return Encoding("int4.GroupedDecoder", options, operand, layout.unit_bytes, cost)
+    registers = (layout.sets - 1) * (4 + 2 * layout.zero_points) + 8 * (layout.bits == 8) + 8 * (cost > 15)
+    return Encoding(
+        "int4.GroupedDecoder", options, operand, layout.unit_bytes, cost, extra_registers=registers
+    )
 
 
 def plan(

@@ -11,7 +11,7 @@ serves several; where K is no multiple of 128, groups are smaller and the last u
 
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -26,7 +26,9 @@ LANES = 32
 _MAX_BITS = 8
 # Holds the table's global address. Anything smaller would misalign what follows it.
 _POINTER_ROOM = 1024
-_SMALL_SHARED_BYTES = 100 * 1024
+_SMALL_SHARED_BYTES, _LARGE_SHARED_BYTES = 100 * 1024, 200 * 1024
+# The signed table keeps the next kernel from starting early, which only a large layer makes up for.
+_MANY_WEIGHTS = 2**25
 
 
 def obstacle(code: Code) -> str | None:
@@ -95,17 +97,21 @@ def hybrid_encoding(
         unit_bytes=UNIT_TILES * 32 * bits,
         decode_cost=4 * per_pair if copies == LANES else 32,
         table_bytes=4 * copies * 2 ** (PUBLISHED_TABLE_BITS + signed),
+        extra_registers=12 if bits > HEAD_BYTES else 0,
     )
 
 
 @cache
 def encoding(
-    code: Code, k: int, operand: torch.dtype, stored: torch.dtype | None, shared_bytes: int
+    code: Code, n: int, k: int, operand: torch.dtype, stored: torch.dtype | None, shared_bytes: int
 ) -> Encoding:
     """For a code with no `obstacle`, on a GPU that gives a block `shared_bytes`."""
     if code.kernel_layout and stored is not None:
-        copies = LANES if shared_bytes > _SMALL_SHARED_BYTES else LANES // 2
-        return hybrid_encoding(code.bits, k, operand, stored, copies, signed=False)
+        hybrid = partial(hybrid_encoding, code.bits, k, operand, stored)
+        if shared_bytes <= _SMALL_SHARED_BYTES:
+            return hybrid(LANES // 2, signed=False)
+        repaid = shared_bytes >= _LARGE_SHARED_BYTES and n * k >= _MANY_WEIGHTS
+        return hybrid(LANES, signed=False)._replace(streamed=hybrid(LANES, signed=True) if repaid else None)
     codebook = ((name, getattr(code, name)) for name in ("mode", "state_bits", "per_state", "table_bits"))
     options = (*_common_options(code.bits, k, stored or operand), *codebook)
     return Encoding(
@@ -115,6 +121,7 @@ def encoding(
         unit_bytes=UNIT_TILES * 32 * code.bits,
         decode_cost=48,
         table_bytes=_POINTER_ROOM if code.mode in TABLE_MODES else 0,
+        extra_registers=60,
     )
 
 

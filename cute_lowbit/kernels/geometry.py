@@ -9,6 +9,9 @@ STEP_BYTES = 32
 SWIZZLE_BYTES = 128
 WARP = 32
 WARPGROUP = 128
+REGISTER_FILE = 65536
+PRODUCER_REGISTERS = 24
+LARGEST_SHARED_BYTES = 227 * 1024
 STREAMED_TOKENS = 16
 """Up to here a product is a matter of reading the weights."""
 BARRIER_BYTES = 256
@@ -24,6 +27,11 @@ def ceil_div(size: int, part: int) -> int:
 
 def _whole_lines(size: int) -> int:
     return ceil_div(size, SWIZZLE_BYTES) * SWIZZLE_BYTES
+
+
+def shared_room(most_for_one: int, blocks: int) -> int:
+    """The shared memory that each of so many blocks on an SM can have. The system takes 1 KiB for each."""
+    return (most_for_one + 1024) // blocks - 1024
 
 
 def unit_x_bytes(encoding: Encoding) -> int:
@@ -65,6 +73,8 @@ class MmaTile(NamedTuple):
     """With 1, the stage has to cover all of K."""
     blocks: int = 1
     """How many should fit on an SM, which caps their registers."""
+    least_bytes: int = 0
+    """Of shared memory to ask for, so that no more than that fit."""
 
     @property
     def features(self) -> int:
@@ -86,7 +96,8 @@ class MmaTile(NamedTuple):
 
     def shared_bytes(self, encoding: Encoding) -> int:
         parts = self.k_warps * self.part_bytes(encoding)
-        return encoding.table_bytes + side_bytes(self.tokens, self.features) + BARRIER_BYTES + parts
+        sides = side_bytes(self.tokens, self.features) + BARRIER_BYTES
+        return max(encoding.table_bytes + sides + parts, self.least_bytes)
 
 
 class WgmmaTile(NamedTuple):
@@ -121,7 +132,8 @@ class WgmmaTile(NamedTuple):
         return self.tokens * self.depth * unit_x_bytes(encoding)
 
     def weight_bytes(self, encoding: Encoding) -> int:
-        return self.features // UNIT_ROWS * self.depth * encoding.unit_bytes
+        """Each unit of K is a TMA box, which has to start on a line."""
+        return self.depth * _whole_lines(self.features // UNIT_ROWS * encoding.unit_bytes)
 
     def staging_bytes(self) -> int:
         if self.split > 1:
@@ -137,3 +149,18 @@ class WgmmaTile(NamedTuple):
     def shared_bytes(self, encoding: Encoding) -> int:
         sides = self.warpgroups * side_bytes(self.tokens, self.group_features)
         return encoding.table_bytes + self.work_bytes(encoding) + sides + BARRIER_BYTES
+
+    def blocks_per_sm(self, encoding: Encoding) -> int:
+        """Only blocks of one warpgroup have registers enough to share an SM."""
+        fits_twice = self.shared_bytes(encoding) <= shared_room(LARGEST_SHARED_BYTES, 2)
+        return 2 if fits_twice and self.warpgroups == 1 and self.registers_needed(encoding) <= 160 else 1
+
+    def registers_needed(self, encoding: Encoding) -> int:
+        """By a consumer thread: for sums, fragments and the decoder, and for the epilogue."""
+        return self.row_tiles * (self.tokens // 2 + 14 + encoding.extra_registers) + 48
+
+    def most_registers(self) -> int:
+        """What a consumer thread can have once a whole warpgroup of producers has given up theirs."""
+        threads = WARPGROUP * (self.warpgroups + 1)
+        pool = REGISTER_FILE // threads // 8 * 8 * threads - WARPGROUP * PRODUCER_REGISTERS
+        return min(pool // (WARPGROUP * self.warpgroups) // 8 * 8, 248)

@@ -169,7 +169,8 @@ class TmaFeed:
         if warp == 0:
             if problem.settled == 0:
                 dependent.await_previous()
-            self._fill(schedule, ring, maps[0], self._copy_weights, self.weight_bytes)
+            unpadded = self.tile.depth * self.weight_box[0] * self.unit_bytes
+            self._fill(schedule, ring, maps[0], self._copy_weights, unpadded)
         elif warp == 1:
             dependent.await_previous()
             self._fill(schedule, ring, maps[1], self._copy_x, self.x_bytes)

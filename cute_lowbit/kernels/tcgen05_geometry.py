@@ -15,7 +15,7 @@ COSTLY_DECODE = 24
 
 _MOST_OPERAND_SLOTS = 4
 # Shared memory that leaves room for a second block.
-_HALF_SM_BYTES = 113 * 1024
+_HALF_SM_BYTES = geometry.shared_room(geometry.LARGEST_SHARED_BYTES, 2)
 
 
 class Tcgen05Tile(NamedTuple):

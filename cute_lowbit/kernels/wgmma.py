@@ -18,12 +18,10 @@ from cute_lowbit.formats.encoding import UNIT_ROWS, Encoding
 from cute_lowbit.kernels import dependent, geometry, ptx
 from cute_lowbit.kernels.epilogue import Epilogue
 from cute_lowbit.kernels.gemm import Gemm, Problem, shared_base
-from cute_lowbit.kernels.geometry import WARP, WARPGROUP, WgmmaTile
+from cute_lowbit.kernels.geometry import PRODUCER_REGISTERS, REGISTER_FILE, WARP, WARPGROUP, WgmmaTile
 from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule, TmaFeed
 from cute_lowbit.kernels.rounds import Rounds
 
-_REGISTER_FILE = 65536
-_PRODUCER_REGISTERS = 24
 _CONSUMER_BARRIER = 8
 _BATCH_STEPS = 2
 
@@ -50,7 +48,9 @@ class WgmmaGemm(Gemm):
         self.consumer_threads = WARPGROUP * tile.warpgroups
         self.shared_bytes = tile.shared_bytes(encoding)
         # Large accumulators need the producers' registers, which only a whole warpgroup can give up.
-        self.moves_registers = tile.warpgroups > 1 and tile.row_tiles * tile.tokens * tile.warpgroups >= 320
+        even_share = REGISTER_FILE // (self.consumer_threads + WARPGROUP)
+        self.moves_registers = tile.warpgroups > 1 and tile.registers_needed(encoding) > even_share - 24
+        self.consumer_registers = tile.most_registers()
         self.threads = self.consumer_threads + (WARPGROUP if self.moves_registers else 2 * WARP)
 
     @cute.jit
@@ -67,21 +67,16 @@ class WgmmaGemm(Gemm):
             (64, tile.tokens),
             warpgroup.OperandSource.RMEM,
         )
-        schedule = Schedule.over(self, problem, sm_count * self._blocks_per_sm())
+        schedule = Schedule.over(self, problem, sm_count * tile.blocks_per_sm(self.encoding))
         self.kernel(problem, schedule, self.feed.describe(problem), mma).launch(
             grid=[schedule.workers * tile.split],
             block=[self.threads],
             cluster=[tile.split, 1, 1] if tile.split > 1 else None,
             smem=self.shared_bytes,
             stream=stream,
-            min_blocks_per_mp=self._blocks_per_sm(),
+            min_blocks_per_mp=tile.blocks_per_sm(self.encoding),
             **dependent.launch_options(dependent_launch),
         )
-
-    def _blocks_per_sm(self) -> int:
-        tile = self.tile
-        registers = self.threads * (tile.row_tiles * (tile.tokens // 2 + 24) + 32)
-        return 2 if self.shared_bytes <= 113 * 1024 and 2 * registers <= _REGISTER_FILE else 1
 
     @cute.kernel
     def kernel(self, problem: Problem, schedule: Schedule, maps: tuple, mma: cute.TiledMma) -> None:
@@ -102,19 +97,15 @@ class WgmmaGemm(Gemm):
 
         if warp >= 4 * tile.warpgroups:
             if cutlass.const_expr(self.moves_registers):
-                cute.arch.setmaxregister_decrease(_PRODUCER_REGISTERS)
+                cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
             self.feed.produce(warp - 4 * tile.warpgroups, problem, schedule, ring, maps)
         else:
             if cutlass.const_expr(self.moves_registers):
-                cute.arch.setmaxregister_increase(self._consumer_registers())
+                cute.arch.setmaxregister_increase(self.consumer_registers)
             group = warp >> 2
             staging = sides - (tile.warpgroups - group) * self.tile.staging_bytes()
             consumer = _Consumer(thread & 127, group, shared_base(), sides + group * side_bytes, staging)
             self._consume(problem, schedule, ring, mma, consumer)
-
-    def _consumer_registers(self) -> int:
-        pool = _REGISTER_FILE // self.threads // 8 * 8 * self.threads
-        return (pool - WARPGROUP * _PRODUCER_REGISTERS) // self.consumer_threads // 8 * 8
 
     @cute.jit
     def _consume(

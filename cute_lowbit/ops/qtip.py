@@ -129,7 +129,7 @@ def trellis_matmul(
             if obstacle := qtip_units.obstacle(code):
                 raise Unavailable(f"no kernel multiplies this QTIP layer, since {obstacle}")
             stored = None if tlut is None else tlut.dtype
-            encoding = qtip_units.encoding(code, k, x.dtype, stored, device.shared_bytes)
+            encoding = qtip_units.encoding(code, out.shape[-1], k, x.dtype, stored, device.shared_bytes)
             gemm.multiply(device, backend, encoding, dense(x), weights, out, True, None, tlut)
             return out
         except Unavailable as reason:

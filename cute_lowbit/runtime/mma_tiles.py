@@ -1,35 +1,114 @@
-"""Tiles of the `mma` mainloop."""
+"""Tiles of the `mma` mainloop. The rules were tuned on an H100."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from cute_lowbit.formats.encoding import Encoding
-from cute_lowbit.kernels.geometry import MmaTile
+from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
+from cute_lowbit.kernels.geometry import REGISTER_FILE, STREAMED_TOKENS, WARP, MmaTile, ceil_div, shared_room
 from cute_lowbit.runtime.devices import Device
 
-
-def _fit(tile: MmaTile, encoding: Encoding, budget: int) -> MmaTile:
-    while tile.shared_bytes(encoding) > budget:
-        if tile.stages > 2:
-            tile = tile._replace(stages=tile.stages - 1)
-        elif tile.k_warps > 1:
-            tile = tile._replace(k_warps=tile.k_warps // 2)
-        elif tile.row_warps > 2:
-            tile = tile._replace(row_warps=tile.row_warps // 2)
-        else:
-            tile = tile._replace(tokens=tile.tokens // 2)
-    return tile
+_MOST_ROWS, _MOST_PARTS, _MOST_STAGES, _MOST_UNROLLED_UNITS = 16, 8, 8, 16
+_ENOUGH_WARPS = 7
+_LEAST_UNITS_PER_WARP = 4
+# From this `decode_cost`, a decoder wants warps more than stages.
+_BUSY_DECODE = 20
+# Weights per SM below which three kernels overlap, and above which many short blocks share the work.
+_TINY_BYTES, _HUGE_BYTES = 24 * 1024, 512 * 1024
 
 
 def streaming(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaTile, ...]:
-    return tuple(_fit(MmaTile(tokens, 2, 1, 8, 1, 3), encoding, device.shared_bytes) for tokens in (1, 16))
-
-
-def menu(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaTile, ...]:
-    return (
-        *streaming(device, encoding, n, k),
-        _fit(MmaTile(64, 2, 4, 1, 1, 3), encoding, device.shared_bytes),
+    """16-bit activations take enough room and bandwidth to be worth a size in between."""
+    sizes = (1, STREAMED_TOKENS) if encoding.operand.itemsize == 1 else (1, 8, STREAMED_TOKENS)
+    rows, units = ceil_div(n // UNIT_ROWS, device.sm_count), ceil_div(k, UNIT_K)
+    return tuple(
+        _streaming_tile(device, encoding.streamed or encoding, rows, units, tokens) for tokens in sizes
     )
 
 
+def _streaming_tile(device: Device, encoding: Encoding, rows: int, units: int, tokens: int) -> MmaTile:
+    """Each SM takes its share of `rows` tiles of features, and its warps divide K.
+
+    Where two blocks fit on an SM, the next kernel fetches its weights while this one runs.
+    """
+    size = rows * units * encoding.unit_bytes
+    rows = ceil_div(rows, ceil_div(rows, _MOST_ROWS))
+    for blocks in (3, 2, 1) if tokens == 1 and size <= _TINY_BYTES else (2, 1):
+        tiles = [*_rings(encoding, rows, units, tokens, blocks)] if blocks < 3 else []
+        if tokens == 1 and size >= _HUGE_BYTES and encoding.decode_cost < _BUSY_DECODE:
+            tiles.insert(0, MmaTile(tokens, 1, 2, 4, 1, _MOST_STAGES, blocks))
+        elif tokens == 1:
+            tiles[:0] = _whole(device, encoding, rows, units, blocks)
+        for tile in tiles:
+            if tile.shared_bytes(encoding) <= shared_room(device.shared_bytes, blocks):
+                return tile
+    return _streaming_tile(device, encoding, rows // 2, units, tokens)
+
+
+def _most_warps(encoding: Encoding, row_tiles: int, tokens: int, blocks: int) -> int:
+    """What the registers allow without spilling, in fours since each scheduler has its own."""
+    groups = ceil_div(tokens, 8)
+    registers = 40 + 12 * row_tiles * groups + encoding.extra_registers * max(row_tiles, groups)
+    useful = 32 if encoding.decode_cost >= _BUSY_DECODE else 16
+    return min(REGISTER_FILE // (WARP * registers) // 4 * 4 // blocks, useful)
+
+
+def _whole(device: Device, encoding: Encoding, rows: int, units: int, blocks: int) -> Iterator[MmaTile]:
+    """A tile for one token whose only stage holds all of K."""
+    row_tiles = 2 if rows == 2 or rows > 6 else 1
+    row_warps = ceil_div(rows, row_tiles)
+    parts = min(
+        _most_warps(encoding, row_tiles, 1, blocks) // row_warps,
+        ceil_div(units * row_tiles, _LEAST_UNITS_PER_WARP),
+        _MOST_PARTS if row_warps > 1 else 2 * _MOST_PARTS,
+    )
+    if parts and (depth := ceil_div(units, parts)) * row_tiles <= _MOST_UNROLLED_UNITS:
+        # With room for more, a kernel's own blocks would pile up on some SMs.
+        least_bytes = shared_room(device.shared_bytes, blocks + 1) + 1024
+        yield MmaTile(1, row_tiles, row_warps, ceil_div(units, depth), depth, 1, blocks, least_bytes)
+
+
+def _rings(encoding: Encoding, rows: int, units: int, tokens: int, blocks: int) -> Iterator[MmaTile]:
+    """The best first."""
+    row_tiles = 2 if rows > 8 else 1
+    row_warps = ceil_div(rows, row_tiles)
+    wanted = min(ceil_div(units, 2), _MOST_PARTS)
+    parts = min(_most_warps(encoding, row_tiles, tokens, blocks) // row_warps, wanted)
+    busy = encoding.decode_cost >= _BUSY_DECODE
+    fewest_warps = 1 if blocks == 1 else min((1 + busy) * _ENOUGH_WARPS, wanted * row_warps)
+    while parts * row_warps >= fewest_warps:
+        enough = max(ceil_div(units, parts), 2)
+        most = min(enough, _MOST_STAGES if blocks > 1 else 4)
+        for stages in range(most, min(most, 2 if busy or parts == 1 else 3) - 1, -1):
+            yield MmaTile(tokens, row_tiles, row_warps, parts, 1, stages, blocks)
+        parts //= 2
+
+
+def _tiled(device: Device, encoding: Encoding, n: int) -> Iterator[MmaTile]:
+    narrow = n <= 2 * UNIT_ROWS * device.sm_count
+    yield MmaTile(32, 2, 1, 8, 1, 2) if narrow else MmaTile(32, 2, 2, 4, 1, 2)
+    yield MmaTile(64, 2, 2, 2, 1, 2)
+    has_registers = encoding.operand.itemsize == 2 and encoding.decode_cost < _BUSY_DECODE
+    yield MmaTile(64, 4 if has_registers and not encoding.extra_registers else 2, 4, 1, 1, 2)
+
+
+def _fitted(tile: MmaTile, device: Device, encoding: Encoding) -> MmaTile:
+    while tile.shared_bytes(encoding) > device.shared_bytes:
+        if tile.k_warps > 1:
+            tile = tile._replace(k_warps=tile.k_warps // 2)
+        else:
+            tile = tile._replace(row_tiles=tile.row_tiles // 2)
+    return tile
+
+
+def menu(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaTile, ...]:
+    tiled = (_fitted(tile, device, encoding) for tile in _tiled(device, encoding, n))
+    return (*streaming(device, encoding, n, k), *tiled)
+
+
 def choose(tiles: Sequence[MmaTile], device: Device, encoding: Encoding, m: int, n: int, k: int) -> MmaTile:
-    return next((tile for tile in tiles if tile.tokens >= m), tiles[-1])
+    """Beyond a few tokens, the largest tile that still gives most SMs a block."""
+    smallest = next(tile for tile in tiles if tile.tokens >= min(m, 32))
+    for tile in reversed(tiles if m > 32 else ()):
+        blocks = ceil_div(m, tile.tokens) * ceil_div(n, tile.features)
+        if tile.tokens > smallest.tokens and blocks >= 0.8 * device.sm_count:
+            return tile
+    return smallest

@@ -1,17 +1,15 @@
 """Tiles of the `tcgen05` mainloop, ranked by a model of a B200. None of its numbers is a timing."""
 
 from collections.abc import Sequence
-from itertools import combinations
-from math import prod
 
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 from cute_lowbit.kernels import geometry
 from cute_lowbit.kernels.geometry import STEP_BYTES, ceil_div
 from cute_lowbit.kernels.tcgen05_geometry import COSTLY_DECODE, LANES, ROUND_TOKENS, Tcgen05Tile
+from cute_lowbit.runtime import menus
 from cute_lowbit.runtime.devices import Device
 
 _MENU_LENGTH = 4
-_TYPICAL_M = (32, 64, 96, 128, 256, 384, 512, 1024, 1536, 2048, 4096, 8192)
 # Two accumulators of 192 columns leave 128 for decoded weights.
 _TOKENS = (32, 64, 128, 192)
 _SPLITS = (2, 3, 4, 6, 8)
@@ -27,16 +25,10 @@ _START_CLOCKS, _MERGE_CLOCKS, _CLOCKS_PER_STORED_TOKEN = 2000, 1000, 16
 
 
 def menu(device: Device, encoding: Encoding, n: int, k: int) -> tuple[Tcgen05Tile, ...]:
-    """The best tile for the fewest tokens, and then the few that together serve all M best."""
     most = min(device.sm_count // ceil_div(n, LANES), k // (_LEAST_UNITS_PER_PART * UNIT_K))
     splits = [1, *(split for split in _SPLITS if split <= most)]
     tiles = [fitted(device, encoding, tokens, split) for tokens in _TOKENS for split in splits]
-    first, *others = dict.fromkeys(choose(tiles, device, encoding, m, n, k) for m in _TYPICAL_M)
-    clocks = {
-        tile: [_clocks(tile, device, encoding, m, n, k) for m in _TYPICAL_M] for tile in (first, *others)
-    }
-    menus = [(first, *rest) for rest in combinations(others, min(len(others), _MENU_LENGTH - 1))]
-    return min(menus, key=lambda chosen: prod(map(min, zip(*(clocks[tile] for tile in chosen), strict=True))))
+    return menus.shortlist(tiles, lambda tile, m: _clocks(tile, device, encoding, m, n, k), _MENU_LENGTH)
 
 
 def choose(

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 import torch
 
 from cute_lowbit.formats.encoding import Encoding
-from cute_lowbit.kernels.geometry import MmaTile, WgmmaTile
+from cute_lowbit.kernels.geometry import STREAMED_TOKENS, MmaTile, WgmmaTile
 from cute_lowbit.kernels.tcgen05_geometry import Tcgen05Tile
 from cute_lowbit.runtime import mma_tiles, tcgen05_tiles, wgmma_tiles
 from cute_lowbit.runtime.devices import TARGETS, Device, Unavailable, check_target
@@ -23,6 +23,8 @@ _RULES = {"mma": mma_tiles, "wgmma": wgmma_tiles, "tcgen05": tcgen05_tiles}
 
 
 def recipe(encoding: Encoding, tile: Tile) -> Recipe:
+    if isinstance(tile, MmaTile) and tile.tokens <= STREAMED_TOKENS:
+        encoding = encoding.streamed or encoding
     return Recipe(_KERNELS[type(tile)], (encoding, tile))
 
 

@@ -41,7 +41,9 @@ def _trellis(m, n, k, backend, mode="quantlut_sym"):
 
 def trellis_encoding(mode, bits=2, operand=torch.bfloat16):
     stored = torch.float16 if "lut" in mode else None
-    return qtip_units.encoding(parse_config(trellis.config(mode, bits)), 128, operand, stored, 227 * 1024)
+    return qtip_units.encoding(
+        parse_config(trellis.config(mode, bits)), 128, 128, operand, stored, 227 * 1024
+    )
 
 
 class Format(NamedTuple):

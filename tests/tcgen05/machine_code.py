@@ -1,18 +1,15 @@
 """Figures from the compiled kernels. `python -m tests.tcgen05.machine_code` prints those of the manual."""
 
-import importlib.util
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from cute_lowbit.formats import bitnet, gptq_units
 from cute_lowbit.formats.encoding import UNIT_K
-from cute_lowbit.runtime import cache, tiles
-from tests.tcgen05.cases import B200_SMS, TERNARY, trellis_encoding
+from cute_lowbit.runtime import tiles
+from tests.support import sass
+from tests.tcgen05.cases import TERNARY, trellis_encoding
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)([^;]*);", re.MULTILINE)
 _BIT_OPERATIONS = ("LOP3", "SHF", "PRMT")
@@ -30,30 +27,18 @@ class Figures(NamedTuple):
 
 
 def figures(encoding, tile, target):
-    host_object, _ = cache.compiled(tiles.recipe(encoding, tile), target, B200_SMS)
-    content = host_object.read_bytes()
-    listing = _cuobjdump(content[content.index(b"\x7fELF", 1) :])
+    recipe = tiles.recipe(encoding, tile)
+    listing = sass.listing(recipe, target)
     code = [(int(address, 16), name, rest) for address, name, rest in _INSTRUCTION.findall(listing)]
     [decode], others = _loops_around(code, "STTM"), _loops_around(code, "UTMALDG|UTC.MMA")
     assert len(others) == 3
-    usage = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", listing)}
     per_weight, decode_warps = 32 / (tile.features * tile.depth * UNIT_K), 4 * tile.decoders
     return Figures(
-        usage["REG"],
-        usage["STACK"] + usage["LOCAL"],
+        *sass.registers_and_spills(recipe, target),
         per_weight * decode_warps * len(decode),
         per_weight * decode_warps * sum(name in _BIT_OPERATIONS for name in decode),
         per_weight * (decode_warps * len(decode) + sum(map(len, others))),
     )
-
-
-def _cuobjdump(cubin):
-    """Triton's wheel carries the tool."""
-    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(cubin)
-        command = [tools / "cuobjdump", "-res-usage", "-sass", file.name]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _loops_around(code, pattern):

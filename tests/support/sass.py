@@ -1,0 +1,32 @@
+"""Reading the machine code of our kernels."""
+
+import importlib.util
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from cute_lowbit.runtime import cache
+
+
+def _cuobjdump(recipe, target, option):
+    """Triton's wheel carries the tool."""
+    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+    content = cache.compiled(recipe, target, 1)[0].read_bytes()
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(content[content.index(b"\x7fELF", 1) :])
+        command = [tools / "cuobjdump", option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def listing(recipe, target):
+    return _cuobjdump(recipe, target, "-sass")
+
+
+def registers_and_spills(recipe, target):
+    """The most registers, and the bytes of local memory, among the recipe's kernels."""
+    usage = re.findall(
+        r"REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", _cuobjdump(recipe, target, "-res-usage")
+    )
+    assert usage
+    return max(int(each[0]) for each in usage), sum(int(stack) + int(local) for _, stack, local in usage)
