@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     sm_counts = args.sm_count or [_usual_sm_count(args.target)]
     if min(sm_counts) < 1:
         raise ValueError(f"--sm-count has {min(sm_counts)}; wanted at least 1")
-    uses = itertools.chain(
+    uses: Iterator[Callable[[], object]] = itertools.chain(
         [partial(_use_model, args.model, args.dtype)] * bool(args.model),
         *(_uses_of_shape(name, *shape) for name in args.formats for shape in shapes),
         [_use_packbits] * args.packbits,
@@ -113,7 +114,7 @@ def _uses_of_gptq(n: int, k: int) -> Iterator[Callable[[], object]]:
         yield partial(_use_q4_matrix, *tensors)
 
 
-def _use_q4_matrix(*tensors: torch.Tensor) -> None:
+def _use_q4_matrix(*tensors: Any) -> None:
     cute_lowbit.Q4Matrix(*tensors, group_size=_GROUP_SIZE).reconstruct()
 
 

@@ -16,7 +16,7 @@ FLOAT_SUFFIX = {cutlass.Float16: "f16", cutlass.BFloat16: "bf16"}
 
 
 def emit(
-    template: str, outputs: Sequence[type], *inputs: Any, pure: bool = False, when: Boolean | None = None
+    template: str, outputs: Sequence[Any], *inputs: Any, pure: bool = False, when: Boolean | None = None
 ) -> list[Any]:
     """Inline one statement, whose operands are $0, $1...: the outputs, then the inputs.
 
@@ -29,7 +29,7 @@ def emit(
         template = f"{clear}@${len(outputs) + len(values)} {template}"
         values.append(Boolean(when))
     constraints = [f"=&{_CONSTRAINTS[kind]}" for kind in outputs] + [_CONSTRAINTS[type(v)] for v in values]
-    types = [kind.mlir_type for kind in outputs]  # type: ignore[attr-defined]
+    types = [kind.mlir_type for kind in outputs]
     result = llvm.inline_asm(
         llvm.StructType.get_literal(types) if len(types) > 1 else types[0] if types else None,
         [value.ir_value() for value in values],

@@ -5,7 +5,7 @@ DSL kernels, later calls with such inputs do just that.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -20,7 +20,7 @@ Method = TypeVar("Method", bound=Callable[..., torch.Tensor])
 
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.Tensor.new_empty}
 _VIEWS = {"contiguous", "view", "reshape", "flatten", "to", "__getitem__"}
-_MOST_SHAPES, _MOST_PER_SHAPE = 256, 4
+_MOST_SIZES, _MOST_PER_SIZE = 256, 4
 
 
 class Replay(NamedTuple):
@@ -29,10 +29,8 @@ class Replay(NamedTuple):
     locate: Callable[[], object]
     location: object
     """The CUDA device that was current, or the simulation."""
-    allocations: Sequence[Callable[[], torch.Tensor]] = ()
-    """The result comes last. There are none where the call can't be repeated."""
-    launches: Sequence[tuple[launch.Launcher, Callable[[list], tuple], Sequence[int | float]]] = ()
-    """Each picks its tensors from [None, the inputs, the buffers, the allocations]."""
+    repeat: Callable[[tuple, dict], torch.Tensor] | None
+    """From the inputs and the layer's buffers to the result, if the call can be repeated."""
 
 
 class Replays(dict[tuple, list[Replay]]):
@@ -48,23 +46,16 @@ def replayed(method: Method) -> Method:
     def call(layer: Any, *inputs: Any, **named: Any) -> torch.Tensor:
         if is_dynamo_compiling() or named or not inputs or type(x := inputs[0]) is not torch.Tensor:
             return method(layer, *inputs, **named)
-        key = (method, x.shape, len(inputs), layer.backend, settings.dependent_launch, settings.tcgen05)
-        known = layer._replays.get(key)
-        for accepts, locate, location, allocations, launches in known or ():
-            if accepts(*inputs, layer._buffers["_weights"]) and locate() == location:
-                if not allocations or x.data_ptr() % 16:
-                    return method(layer, *inputs)
-                tensors = [None, *inputs, *layer._buffers.values()]
-                for allocate in allocations:
-                    tensors.append(allocate())
-                for launcher, pick, scalars in launches:
-                    launcher(pick(tensors), scalars)
-                return tensors[-1]
+        key = (method, x.numel(), len(inputs), layer.backend, settings.dependent_launch, settings.tcgen05)
+        known, buffers = layer._replays.get(key), layer._buffers
+        for accepts, locate, location, repeat in known or ():
+            if accepts(*inputs, buffers["_weights"]) and locate() == location:
+                return repeat(inputs, buffers) if repeat and not x.data_ptr() % 16 else method(layer, *inputs)
         if known is None:
-            if len(layer._replays) >= _MOST_SHAPES:
+            if len(layer._replays) >= _MOST_SIZES:
                 layer._replays.clear()
             layer._replays[key] = []
-        elif len(known) < _MOST_PER_SHAPE and _worth_watching(inputs):
+        elif len(known) < _MOST_PER_SIZE and _worth_watching(inputs):
             return _watch(method, layer, inputs, known)
         return method(layer, *inputs)
 
@@ -107,29 +98,54 @@ def _watch(method: Callable[..., torch.Tensor], layer: Any, inputs: tuple, known
     tensors = (*inputs, layer._buffers["_weights"])
     accepts = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     locate = torch._C._cuda_getDevice if result.is_cuda else sim.active
-    replay = Replay(accepts, locate, locate())
-
-    scratch = [each for each in watcher.allocated if each.data_ptr() != result.data_ptr()]
-    outputs = [each for each in watcher.allocated if each.data_ptr() == result.data_ptr()]
-    sources = [None, *inputs, *layer._buffers.values(), *scratch, result]
-    addresses = [0 if each is None else each.data_ptr() for each in sources]
-    used = [[0 if each is None else each.data_ptr() for each in tensors] for _, tensors, _ in log]
-    is_whole = [each.nbytes for each in outputs] == [result.nbytes] and result.is_contiguous()
-    written_by_us = bool(used) and addresses[-1] in used[-1]
-    # Otherwise a launch could pick one tensor where the next call needs another.
-    traceable = all(addresses.count(address) == 1 for launched in used for address in launched if address)
-    if is_whole and written_by_us and traceable and not watcher.saw_other_work:
-        picks = [itemgetter(*map(addresses.index, launched)) for launched in used]
-        launches = [
-            (launcher, pick, scalars) for (launcher, _, scalars), pick in zip(log, picks, strict=True)
-        ]
-        replay = replay._replace(allocations=[*map(_allocator, (*scratch, result))], launches=launches)
-    known.append(replay)
+    repeat = (
+        None if watcher.saw_other_work else _repeater(log, inputs, layer._buffers, watcher.allocated, result)
+    )
+    known.append(Replay(accepts, locate, locate(), repeat))
     return result
+
+
+def _repeater(
+    log: list[launch.Logged],
+    inputs: tuple,
+    buffers: dict,
+    allocated: list[torch.Tensor],
+    result: torch.Tensor,
+) -> Callable[[tuple, dict], torch.Tensor] | None:
+    """None unless the last launch wrote the result, and each tensor of a launch has exactly one source."""
+    used = [[0 if each is None else each.data_ptr() for each in logged.tensors] for logged in log]
+    outputs = [each for each in allocated if each.data_ptr() == result.data_ptr()]
+    is_whole = [each.nbytes for each in outputs] == [result.nbytes] and result.is_contiguous()
+    if not (is_whole and used and result.data_ptr() in used[-1]):
+        return None
+    wanted = {address for addresses in used for address in addresses if address}
+    names = [name for name, held in buffers.items() if held is not None and held.data_ptr() in wanted]
+    made = [*(each for each in allocated if each is not outputs[0]), result]
+    sources = [0, *(each.data_ptr() for each in (*inputs, *map(buffers.__getitem__, names), *made))]
+    if any(sources.count(address) != 1 for address in wanted):
+        return None
+
+    allocators, address, stream = [*map(_allocator, made)], log[0].address, log[0].stream
+    launches = [
+        (logged.entry, itemgetter(*map(sources.index, addresses)), logged.scalars)
+        for logged, addresses in zip(log, used, strict=True)
+    ]
+
+    def repeat(inputs: tuple, buffers: dict) -> torch.Tensor:
+        tensors = [*inputs, *map(buffers.__getitem__, names)]
+        for allocate in allocators:
+            tensors.append(allocate())
+        addresses = [0, *map(address, tensors)]
+        for entry, pick, scalars in launches:
+            entry(*pick(addresses), *scalars, stream())
+        return tensors[-1]
+
+    return repeat
 
 
 def _allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
     layout = (tuple(like.shape), like.stride())
     if like.is_cuda and not torch.are_deterministic_algorithms_enabled():
-        return functools.partial(guards._empty_strided_cuda, *layout, like.dtype)  # As Inductor's code does.
+        # As Inductor's code does: it takes less than half the time.
+        return functools.partial(guards._empty_strided_cuda, *layout, like.dtype)  # type: ignore[attr-defined]
     return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)

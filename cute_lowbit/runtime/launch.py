@@ -4,8 +4,9 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +22,17 @@ Launcher = Callable[[Sequence[torch.Tensor | None], Sequence[int | float]], None
 rehearsed_recipes: set[Recipe] = set()
 """What has been launched on a rehearsed device."""
 
-Logged = tuple[Launcher, Sequence[torch.Tensor | None], Sequence[int | float]]
+
+class Logged(NamedTuple):
+    """A launch was `entry(*map(address, tensors), *scalars, stream())`, with 0 for an absent tensor."""
+
+    entry: Callable[..., None]
+    address: Callable[[torch.Tensor], Any]
+    stream: Callable[[], Any]
+    tensors: Sequence[torch.Tensor | None]
+    scalars: Sequence[int | float]
+
+
 _log: ContextVar[list[Logged] | None] = ContextVar("launch_log", default=None)
 
 
@@ -67,32 +78,35 @@ def host_function(recipe: Recipe, device: Device) -> Callable[..., None]:
     return tvm_ffi.load_module(str(library))[key]
 
 
-def _on_gpu(function: Callable[..., None], ordinal: int) -> Launcher:
+def _on_gpu(entry: Callable[..., None], ordinal: int) -> Launcher:
     # The public equivalents build Python objects, which would double the time of a launch.
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+    current_device, stream = torch._C._cuda_getDevice, partial(torch._C._cuda_getCurrentRawStream, ordinal)
 
     def launch(tensors: Sequence[torch.Tensor | None], scalars: Sequence[int | float]) -> None:
         if (log := _log.get()) is not None:
-            log.append((launch, tensors, scalars))
+            log.append(Logged(entry, torch.Tensor.data_ptr, stream, tensors, scalars))
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if current_device() == ordinal:
-            function(*addresses, *scalars, current_stream(ordinal))
+            entry(*addresses, *scalars, stream())
         else:
             with torch.cuda.device(ordinal):
-                function(*addresses, *scalars, current_stream(ordinal))
+                entry(*addresses, *scalars, stream())
 
     return launch
 
 
-def _in_simulator(host_object: Path, entry: str, ptx: str) -> Launcher:
-    def launch(tensors: Sequence[torch.Tensor | None], scalars: Sequence[int | float]) -> None:
-        if (log := _log.get()) is not None:
-            log.append((launch, tensors, scalars))
+def _in_simulator(host_object: Path, name: str, ptx: str) -> Launcher:
+    """The simulator takes the tensors themselves, to know which memory a kernel may touch."""
+
+    def entry(*arguments: Any) -> None:
         simulation = sim.active()
         assert simulation is not None, "a simulated device exists only inside simulate()"
         with torch._C.DisableTorchFunction():  # To whoever watches, this is a kernel and not PyTorch's work.
-            simulation.launch(
-                host_object, entry, ptx, [*(0 if t is None else t for t in tensors), *scalars, None]
-            )
+            simulation.launch(host_object, name, ptx, arguments)
+
+    def launch(tensors: Sequence[torch.Tensor | None], scalars: Sequence[int | float]) -> None:
+        if (log := _log.get()) is not None:
+            log.append(Logged(entry, lambda tensor: tensor, lambda: None, tensors, scalars))
+        entry(*(0 if tensor is None else tensor for tensor in tensors), *scalars, None)
 
     return launch

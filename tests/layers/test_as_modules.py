@@ -74,7 +74,7 @@ def test_repeated_calls_are_replayed_on_their_own_inputs(machine, kind):
         outputs = [made.layer(x) for x in inputs]
     for y, x in zip(outputs, inputs, strict=True):
         made.check(y, x)
-    replays = [replay for known in made.layer._replays.values() for replay in known if replay.launches]
+    replays = [replay for known in made.layer._replays.values() for replay in known if replay.repeat]
     assert len(replays) == (machine.target != "cpu")
 
 

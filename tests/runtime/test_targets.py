@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from cute_lowbit import simulate
 from cute_lowbit.formats import bitnet, gptq_units, qtip_units
 from cute_lowbit.kernels.geometry import MmaTile, ceil_div
 from cute_lowbit.ops.qtip import parse_config
@@ -13,6 +14,7 @@ from cute_lowbit.runtime import tiles
 from cute_lowbit.runtime.devices import SIMULATED, Device
 from cute_lowbit.sim.targets import TARGETS
 from tests.support import sass, trellis
+from tests.support.subjects import subject
 
 FP16, BF16 = torch.float16, torch.bfloat16
 
@@ -89,3 +91,13 @@ def test_no_kernel_spills_on_any_target(target, name, n, k):
 )
 def test_no_kernel_spills_at_other_shapes_and_settings(name, n, k):
     assert spilling("sm_90a", recipes("sm_90a", name, n, k)) == []
+
+
+@pytest.mark.parametrize("target", ["sm_86", "sm_89", "sm_100a", "sm_103a", "sm_120a", "sm_121a"])
+@pytest.mark.parametrize("kind", ["bitnet", "gptq"])
+def test_auto_is_right_on_the_other_targets(target, kind):
+    made = subject(kind)
+    with simulate(target) as run:
+        for x in (made.inputs(1), made.inputs(20)):
+            made.check(made.layer(x), x)
+    assert any(opcode.startswith("mma.sync") for opcode in run.instructions)

@@ -89,12 +89,10 @@ def through_tensor_memory(
 
 
 @gluon.jit
-def exchange(a, c, SIDE: gl.constexpr):
+def exchange(a, c, SIDE: gl.constexpr, BY_ROWS: gl.constexpr, BY_COLUMNS: gl.constexpr):
     """Two blocks read half of the rows each, and write half of the columns each."""
-    by_rows: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0], cga_layout=[[1, 0]])
-    by_columns: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0], cga_layout=[[0, 1]])
-    values = gl.load(a + offsets(SIDE, SIDE, SIDE, by_rows))
-    gl.store(c + offsets(SIDE, SIDE, SIDE, by_columns), gl.convert_layout(values, by_columns))
+    values = gl.load(a + offsets(SIDE, SIDE, SIDE, BY_ROWS))
+    gl.store(c + offsets(SIDE, SIDE, SIDE, BY_COLUMNS), gl.convert_layout(values, BY_COLUMNS))
 
 
 class Kernel:
@@ -158,7 +156,9 @@ def in_shapes(shape, dtype, store, load):
 
 class Exchange(Kernel):
     def __init__(self, side):
-        super().__init__(exchange, (torch.float, torch.float), {"SIDE": side}, blocks=2)
+        split = functools.partial(gl.BlockedLayout, [1, 4], [8, 4], [4, 1], [1, 0])
+        constants = {"SIDE": side, "BY_ROWS": split([[1, 0]]), "BY_COLUMNS": split([[0, 1]])}
+        super().__init__(exchange, (torch.float, torch.float), constants, blocks=2)
 
     def run(self, simulation):
         a = torch.randn(self.constants["SIDE"], self.constants["SIDE"])
