@@ -95,7 +95,7 @@ def hybrid_encoding(
         options,
         operand,
         unit_bytes=UNIT_TILES * 32 * bits,
-        decode_cost=4 * per_pair if copies == LANES else 32,
+        decode_cost=4 * per_pair + 2 * (copies < LANES),
         table_bytes=4 * copies * 2 ** (PUBLISHED_TABLE_BITS + signed),
         extra_registers=12 if bits > HEAD_BYTES else 0,
     )

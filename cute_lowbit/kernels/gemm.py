@@ -41,6 +41,15 @@ class Problem(NamedTuple):
     """Whether all inputs but x and token_scales are older than the previous kernel, and may be read early."""
 
 
+class Placement(NamedTuple):
+    """How a grid meets the GPU. The results don't depend on it."""
+
+    sm_count: Int32
+    dependent_launch: Int32
+    least_shared_bytes: Int32
+    """For a streaming block to ask for, so that no second one of its kernel lands on the same SM."""
+
+
 class Gemm:
     """A mainloop around a decoder. Weights are the MMA's A operand, and tokens its N side."""
 
@@ -77,14 +86,15 @@ class Gemm:
         settled: Int32,
         sm_count: Int32,
         dependent_launch: Int32,
+        least_shared_bytes: Int32,
         stream: CUstream,
     ) -> None:
         addresses = (x, weights, table, out, token_scales, feature_scales, bias)
         edges = (first_edge, second_edge, third_edge)
         problem = Problem(*addresses, m, n, x_pitch, weight_pitch, dtypes, scale_width, edges, settled)
-        self.launch(problem, sm_count, dependent_launch, stream)
+        self.launch(problem, Placement(sm_count, dependent_launch, least_shared_bytes), stream)
 
-    def launch(self, problem: Problem, sm_count: Int32, dependent_launch: Int32, stream: CUstream) -> None:
+    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
         raise NotImplementedError
 
 

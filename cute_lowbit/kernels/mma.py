@@ -19,7 +19,7 @@ from cutlass import Int32, Int64
 from cute_lowbit.formats.encoding import UNIT_ROWS, Encoding
 from cute_lowbit.kernels import dependent, geometry, ptx
 from cute_lowbit.kernels.epilogue import Epilogue
-from cute_lowbit.kernels.gemm import Gemm, Problem, shared_base
+from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, shared_base
 from cute_lowbit.kernels.geometry import SWIZZLE_BYTES, WARP, MmaTile, ceil_div
 from cute_lowbit.kernels.pipeline import barrier_at
 
@@ -53,19 +53,22 @@ class MmaGemm(Gemm):
         self.x_offset = self.slot_bytes - tile.tokens * self.x_run_bytes
 
     @cute.jit
-    def launch(self, problem: Problem, sm_count: Int32, dependent_launch: Int32, stream: CUstream) -> None:
+    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
         row_blocks = ceil_div(problem.n, self.tile.features)
         token_blocks = ceil_div(problem.m, self.tile.tokens)
+        sm_count, shared_bytes = placement.sm_count, Int32(self.tile.shared_bytes(self.encoding))
         if cutlass.const_expr(self.streaming):
             # With as many blocks on every SM, the next kernel's blocks also land evenly.
             row_blocks = cutlass.min(sm_count * ceil_div(row_blocks, sm_count), problem.n // UNIT_ROWS)
+            if row_blocks <= sm_count:
+                shared_bytes = cutlass.max(shared_bytes, placement.least_shared_bytes)
         self.kernel(problem, row_blocks).launch(
             grid=[row_blocks * token_blocks],
             block=[self.tile.threads],
-            smem=self.tile.shared_bytes(self.encoding),
+            smem=shared_bytes,
             stream=stream,
             min_blocks_per_mp=self.tile.blocks,
-            **dependent.launch_options(dependent_launch),
+            **dependent.launch_options(placement.dependent_launch),
         )
 
     @cute.kernel
@@ -200,23 +203,24 @@ class MmaGemm(Gemm):
     def _copy_weights_in_bulk(self, problem: Problem, warp: _Warp, barrier: Int32) -> None:
         """An SM answers its loads in order, so `cp.async` would hold up the previous kernel's activations.
 
-        Bulk copies take another path, but can't pad the end of K with zeros.
+        Bulk copies take another path. They can't pad the end of K with zeros, so plain stores do.
         """
-        start = warp.part * self.run_bytes
-        whole = start + self.run_bytes <= problem.weight_pitch
-        target = warp.ring + warp.row * (self.tile.row_tiles * self.run_bytes)
+        row_tiles, start = self.tile.row_tiles, warp.part * self.run_bytes
+        size = cutlass.max(cutlass.min(problem.weight_pitch - start, self.run_bytes), 0)
+        runs = [warp.ring + (warp.row * row_tiles + index) * self.run_bytes for index in range(row_tiles)]
         with cute.arch.elect_one():
             cute.arch.mbarrier_init(barrier_at(barrier, 0), 1)
             cute.arch.mbarrier_init_fence()
-            size = Int32(whole) * (self.tile.row_tiles * self.run_bytes)
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(barrier, 0), size)
-            if whole:
-                for index in cutlass.range_constexpr(self.tile.row_tiles):
-                    source = warp.weight_rows[index] + Int64(start)
-                    ptx.copy_bulk(target + index * self.run_bytes, source, self.run_bytes, barrier)
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(barrier, 0), size * row_tiles)
+            if size > 0:
+                for index in cutlass.range_constexpr(row_tiles):
+                    ptx.copy_bulk(runs[index], warp.weight_rows[index] + Int64(start), size, barrier)
+        for offset in cutlass.range(
+            size + warp.lane * _COPY_BYTES, self.run_bytes, WARP * _COPY_BYTES, unroll=1
+        ):
+            for index in cutlass.range_constexpr(row_tiles):
+                ptx.store("shared", runs[index] + offset, [0] * 4)
         cute.arch.sync_warp()
-        if not whole:
-            self._copy_weights(problem, warp, 0, 0)
 
     def _copy_weights(self, problem: Problem, warp: _Warp, stage: Int32 | int, slot: Int32 | int) -> None:
         """Each warp fetches its own tiles."""

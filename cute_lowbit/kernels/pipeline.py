@@ -26,15 +26,19 @@ class Schedule(NamedTuple):
     row_blocks: Int32
     token_blocks: Int32
     k_stages: Int32
+    last_start: Int32
+    """The furthest token at which a tile may start."""
 
     @staticmethod
-    def over(gemm: Gemm, problem: Problem, resident_blocks: Int32) -> "Schedule":
+    def over(gemm: Gemm, problem: Problem, resident_blocks: Int32, overlap: bool = False) -> "Schedule":
+        """With `overlap`, a ragged last tile moves back over its neighbour and repeats some results."""
         tile = gemm.tile
         row_blocks, token_blocks = ceil_div(problem.n, tile.features), ceil_div(problem.m, tile.tokens)
         tiles = row_blocks * token_blocks
         workers = tiles if tile.split > 1 else cutlass.min(tiles, resident_blocks)
         k_stages = ceil_div(problem.x_pitch, tile.depth * gemm.unit_x_bytes)
-        return Schedule(workers, tiles, row_blocks, token_blocks, k_stages)
+        last_start = cutlass.max(problem.m - tile.tokens, 0) if overlap else problem.m
+        return Schedule(workers, tiles, row_blocks, token_blocks, k_stages, last_start)
 
     @staticmethod
     def first(gemm: Gemm) -> Int32:
@@ -48,7 +52,8 @@ class Schedule(NamedTuple):
         """A tile's first token and first feature."""
         band, inside = ptx.divide(index, _BAND * self.row_blocks)
         row_block, token_block = ptx.divide(inside, cutlass.min(self.token_blocks - band * _BAND, _BAND))
-        return (band * _BAND + token_block) * gemm.tile.tokens, row_block * gemm.tile.features
+        first_token = cutlass.min((band * _BAND + token_block) * gemm.tile.tokens, self.last_start)
+        return first_token, row_block * gemm.tile.features
 
     def k_range(self, gemm: Gemm) -> tuple[Int32, Int32]:
         """This block's stages of K; none, if K is shorter than the split."""

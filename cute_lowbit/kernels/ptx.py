@@ -146,7 +146,7 @@ def copy_async(target: Int32, source: Int64, past_end: Boolean, when: Boolean | 
     emit("cp.async.cg.shared.global [$0], [$1], 16, $2", [], target, source, past_end, when=when)
 
 
-def copy_bulk(target: Int32, source: Int64, size: int, barrier: Int32) -> None:
+def copy_bulk(target: Int32, source: Int64, size: Int32, barrier: Int32) -> None:
     """Start copying `size` bytes to shared memory, which count towards an mbarrier. From sm_90."""
     opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
     emit(f"{opcode} [$0], [$1], $2, [$3]", [], target, source, size, barrier)

@@ -19,7 +19,7 @@ from cutlass import Boolean, Int32
 
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 from cute_lowbit.kernels import dependent, geometry, ptx, tensor_memory
-from cute_lowbit.kernels.gemm import Gemm, Problem, shared_base
+from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, shared_base
 from cute_lowbit.kernels.geometry import STEP_BYTES, WARP, WARPGROUP
 from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule, TmaFeed, barrier_at
 from cute_lowbit.kernels.tcgen05_epilogue import Outlet, TensorMemoryEpilogue
@@ -65,9 +65,9 @@ class Tcgen05Gemm(Gemm):
         self.x_tile = Tile(self.operand.width, tile.tokens, tile.depth * UNIT_K, "K", "128B")
 
     @cute.jit
-    def launch(self, problem: Problem, sm_count: Int32, dependent_launch: Int32, stream: CUstream) -> None:
+    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
         tile = self.tile
-        schedule = Schedule.over(self, problem, sm_count)
+        schedule = Schedule.over(self, problem, placement.sm_count)
         self.kernel(problem, schedule, self.feed.describe(problem)).launch(
             grid=[schedule.workers * tile.split],
             block=[WARP * (self.mma_warp + 1)],
@@ -75,7 +75,7 @@ class Tcgen05Gemm(Gemm):
             smem=tile.shared_bytes(self.encoding),
             stream=stream,
             min_blocks_per_mp=tile.blocks_per_sm(self.encoding),
-            **dependent.launch_options(dependent_launch),
+            **dependent.launch_options(placement.dependent_launch),
         )
 
     @cute.kernel

@@ -17,7 +17,7 @@ from cutlass.utils import hopper_helpers
 from cute_lowbit.formats.encoding import UNIT_ROWS, Encoding
 from cute_lowbit.kernels import dependent, geometry, ptx
 from cute_lowbit.kernels.epilogue import Epilogue
-from cute_lowbit.kernels.gemm import Gemm, Problem, shared_base
+from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, shared_base
 from cute_lowbit.kernels.geometry import PRODUCER_REGISTERS, REGISTER_FILE, WARP, WARPGROUP, WgmmaTile
 from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule, TmaFeed
 from cute_lowbit.kernels.rounds import Rounds
@@ -54,7 +54,7 @@ class WgmmaGemm(Gemm):
         self.threads = self.consumer_threads + (WARPGROUP if self.moves_registers else 2 * WARP)
 
     @cute.jit
-    def launch(self, problem: Problem, sm_count: Int32, dependent_launch: Int32, stream: CUstream) -> None:
+    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
         tile = self.tile
         k_major = OperandMajorMode.K
         mma = hopper_helpers.make_trivial_tiled_mma(
@@ -67,7 +67,9 @@ class WgmmaGemm(Gemm):
             (64, tile.tokens),
             warpgroup.OperandSource.RMEM,
         )
-        schedule = Schedule.over(self, problem, sm_count * tile.blocks_per_sm(self.encoding))
+        # TMA takes four times as long to pad a row as to fetch one.
+        resident_blocks = placement.sm_count * tile.blocks_per_sm(self.encoding)
+        schedule = Schedule.over(self, problem, resident_blocks, overlap=True)
         self.kernel(problem, schedule, self.feed.describe(problem), mma).launch(
             grid=[schedule.workers * tile.split],
             block=[self.threads],
@@ -75,7 +77,7 @@ class WgmmaGemm(Gemm):
             smem=self.shared_bytes,
             stream=stream,
             min_blocks_per_mp=tile.blocks_per_sm(self.encoding),
-            **dependent.launch_options(dependent_launch),
+            **dependent.launch_options(placement.dependent_launch),
         )
 
     @cute.kernel

@@ -78,7 +78,7 @@ class BitLinear(PackedLinear):
     def matmul(self, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
         """The rest of `forward`, bias included, for what `quantize_activations` returned. Gives bf16."""
         ops.check_activations(a, s, self.in_features, self._weights)
-        return self._multiply(a, s, torch.bfloat16)
+        return self._multiply(a, s, torch.bfloat16, just_quantised=False)
 
     @replayed
     def _forward_without_norm(self, x: torch.Tensor) -> torch.Tensor:
@@ -88,12 +88,17 @@ class BitLinear(PackedLinear):
     def _quantise_and_multiply(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         # An fp16 scale would overflow on small rows.
         in_bf16 = x.dtype == torch.bfloat16 and not self._quantises_in_fp32
-        return self._multiply(*ops.quantize(x, x.dtype if in_bf16 else torch.float32, self.backend), dtype)
+        a, s = ops.quantize(x, x.dtype if in_bf16 else torch.float32, self.backend)
+        return self._multiply(a, s, dtype, just_quantised=True)
 
-    def _multiply(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _multiply(
+        self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype, just_quantised: bool
+    ) -> torch.Tensor:
         scales = (self._scales, self._bias, self._scale_width, self._scale_edges)
         layout = (self.out_features, self._fragment_layout)
-        return ops.ternary_matmul(a, self._weights, s, *scales, *layout, True, dtype, self.backend)
+        return ops.ternary_matmul(
+            a, self._weights, s, *scales, *layout, True, just_quantised, dtype, self.backend
+        )
 
     def dequantize(self) -> torch.Tensor:
         """The dense fp32 [N, K] weights, scales included."""

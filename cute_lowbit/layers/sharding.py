@@ -105,7 +105,7 @@ class TernaryRowShard(RowShard):
     def _multiply(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         part, n = self.part, self.out_features
         unscaled = (torch.ones_like(s), s.new_ones(1), None, len(part._weights), ())
-        layout = (n, part._fragment_layout, False)
+        layout = (n, part._fragment_layout, False, False)
         sums = bitnet_ops.ternary_matmul(a, part._weights, *unscaled, *layout, torch.float32, part.backend)
         bias = None if part._bias is None else part._bias[:n]
         out = bitnet.rescale(all_reduce(sums, self.group).view(-1, n), s, formats.feature_scales(part), bias)

@@ -65,14 +65,14 @@ class TrellisLinear(PackedLinear):
         self._check_input(x, checks.FLOATS, self._weights)
         gain, backend = self._gain, self.backend
         x = scaled_hadamard(x, self._in_signs, self._su, None, gain, self._in_width, True, backend)
-        x = self._product(x)
+        x = self._product(x, just_transformed=True)
         return scaled_hadamard(
             x, self._out_signs, self._sv, self._bias, gain, self._out_width, False, backend
         )
 
-    def _product(self, x: torch.Tensor) -> torch.Tensor:
+    def _product(self, x: torch.Tensor, just_transformed: bool = False) -> torch.Tensor:
         """`x @ W.T`, without the transforms."""
-        return ops.trellis_matmul(x, self._weights, self._tlut, *self._code, self.backend)
+        return ops.trellis_matmul(x, self._weights, self._tlut, *self._code, just_transformed, self.backend)
 
     def dequantize(self) -> torch.Tensor:
         """The dense fp32 [N, K] weights, with both transforms, `SU` and `SV` folded in."""

@@ -73,7 +73,9 @@ def bitlinear_fused_int8xint2(
     original_width = _ORIGINAL_SCALE_WIDTHS.get((int(n), int(ws.numel()))) if segments is None else None
     width, edges = (original_width, []) if original_width else scale_map(ws, n, segments)
     backend = check_backend(backend)
-    return ternary_matmul(a, packed, s, ws, None, width, edges, n, False, False, torch.bfloat16, backend)
+    return ternary_matmul(
+        a, packed, s, ws, None, width, edges, n, False, False, False, torch.bfloat16, backend
+    )
 
 
 def _check_shape(name: str, value: torch.Tensor, k: int, columns: str) -> None:
@@ -152,7 +154,7 @@ def quantize(x: torch.Tensor, work_dtype: torch.dtype, backend: str) -> tuple[to
 
 
 def _product_like(a: torch.Tensor, *arguments: Any) -> torch.Tensor:
-    *_, n, _fragment_layout, _settled, dtype, _backend = arguments
+    *_, n, _fragment_layout, _settled, _after_pre_pass, dtype, _backend = arguments
     return a.new_empty((*a.shape[:-1], n), dtype=dtype)
 
 
@@ -168,6 +170,7 @@ def ternary_matmul(
     n: int,
     fragment_layout: bool,
     settled: bool,
+    after_pre_pass: bool,
     dtype: torch.dtype,
     backend: str,
 ) -> torch.Tensor:
@@ -189,7 +192,9 @@ def ternary_matmul(
     else:
         try:
             encoding = bitnet.encoding(4 * quarter_k, fragment_layout)
-            gemm.multiply(device, backend, encoding, a, packed, out, settled, bias, None, scales)
+            gemm.multiply(
+                device, backend, encoding, a, packed, out, settled, bias, None, scales, after_pre_pass
+            )
         except Unavailable as reason:
             has_wmma = a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0)
             fall_back(reason, backend, "wmma" if has_wmma else "torch")

@@ -98,7 +98,7 @@ def check_operand(x: torch.Tensor) -> None:
 
 
 def _product_like(x: torch.Tensor, weights: torch.Tensor, tlut: Any, *arguments: Any) -> torch.Tensor:
-    *_, tile_rows, _tile_columns, _backend = arguments
+    *_, tile_rows, _tile_columns, _after_pre_pass, _backend = arguments
     return x.new_empty((*x.shape[:-1], weights.shape[0] * tile_rows))
 
 
@@ -114,6 +114,7 @@ def trellis_matmul(
     table_bits: int,
     tile_rows: int,
     tile_columns: int,
+    after_pre_pass: bool,
     backend: str,
 ) -> torch.Tensor:
     """`weights`, from `qtip_units.pack`, and `tlut` are settled. The arguments after them spell a `Code`."""
@@ -130,7 +131,9 @@ def trellis_matmul(
                 raise Unavailable(f"no kernel multiplies this QTIP layer, since {obstacle}")
             stored = None if tlut is None else tlut.dtype
             encoding = qtip_units.encoding(code, out.shape[-1], k, x.dtype, stored, device.shared_bytes)
-            gemm.multiply(device, backend, encoding, dense(x), weights, out, True, None, tlut)
+            gemm.multiply(
+                device, backend, encoding, dense(x), weights, out, True, None, tlut, None, after_pre_pass
+            )
             return out
         except Unavailable as reason:
             fall_back(reason, backend)

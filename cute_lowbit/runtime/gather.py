@@ -44,7 +44,8 @@ def multiply(
         fused((x, weights, x_map, out, None, None, bias), scalars)
         if device.ordinal != REHEARSED:
             return
-    gemm.multiply(device, backend, encoding, gather(device, x, x_map), weights, out, True, bias)
+    gathered = gather(device, x, x_map)
+    gemm.multiply(device, backend, encoding, gathered, weights, out, True, bias, after_pre_pass=True)
 
 
 @lru_cache(maxsize=1024)

@@ -23,6 +23,7 @@ def multiply(
     bias: torch.Tensor | None = None,
     table: torch.Tensor | None = None,
     scales: Scales | None = None,
+    after_pre_pass: bool = False,
 ) -> None:
     """`out[..., N] = x[..., K] @ weights.T + bias`, for at least one token.
 
@@ -33,8 +34,12 @@ def multiply(
     `settled` promises that no kernel still in flight wrote any input but x and the tokens' divisors.
     Integer products need `scales`: those divisors, the features' factors, and the width and edges that
     map a feature to its factor, as in `kernels.gemm.Problem`.
+
+    `after_pre_pass` says that a small kernel has just made x.
     """
-    launch, scalars = prepare(device, backend, encoding, x, weights, out, settled, bias, scales, table)
+    launch, scalars = prepare(
+        device, backend, encoding, x, weights, out, settled, bias, scales, table, after_pre_pass
+    )
     token_scales, feature_scales = scales[:2] if scales else (None, None)
     launch((x, weights, table, out, token_scales, feature_scales, bias), scalars)
 
@@ -50,12 +55,19 @@ def prepare(
     bias: torch.Tensor | None,
     scales: Scales | None,
     table: torch.Tensor | None = None,
+    after_pre_pass: bool = False,
 ) -> tuple[Launcher, tuple[int, ...]]:
     """The kernel and the scalars of `multiply`, which serve any tensors of these shapes and dtypes."""
     k, n = x.shape[-1], out.shape[-1]
     backend = first_use.permitted(device, backend, encoding, n, k, table)
     launch = _plan(device, backend, encoding, x.numel() // k, n, k)
-    return launch, problem.scalars(device, x, weights, out, settled, bias, scales)
+    alone = after_pre_pass and wants_sm_alone(encoding, x.numel() // k)
+    return launch, problem.scalars(device, x, weights, out, settled, bias, scales, alone)
+
+
+def wants_sm_alone(encoding: Encoding, m: int) -> bool:
+    """Behind a small kernel, blocks find some SMs free before others, and two would land on each of those."""
+    return True
 
 
 @lru_cache(maxsize=4096)

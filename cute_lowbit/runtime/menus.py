@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from itertools import combinations
-from math import prod
 from typing import TypeVar
 
 Tile = TypeVar("Tile")
 
-_TYPICAL_M = (32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
+_TYPICAL_M = (24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
 
 
 def shortlist(tiles: Iterable[Tile], cost: Callable[[Tile, int], float], length: int) -> tuple[Tile, ...]:
-    """The tiles whose best `cost(tile, m)` has the least geometric mean, those for fewer tokens first."""
+    """The few that stay closest to the best `cost(tile, m)` at every M, those for fewer tokens first."""
     costs = {tile: [cost(tile, m) for m in _TYPICAL_M] for tile in tiles}
-    winners = dict.fromkeys(min(costs, key=lambda tile: costs[tile][i]) for i in range(len(_TYPICAL_M)))
-    return min(
-        combinations(winners, min(length, len(winners))),
-        key=lambda menu: prod(map(min, zip(*(costs[tile] for tile in menu), strict=True))),
-    )
+    winners = [min(costs, key=lambda tile: costs[tile][i]) for i in range(len(_TYPICAL_M))]
+    least = [costs[winner][i] for i, winner in enumerate(winners)]
+
+    def regret(menu: tuple[Tile, ...]) -> float:
+        # The power makes one large loss count for more than several small ones.
+        return sum((min(costs[tile][i] for tile in menu) / best) ** 4 for i, best in enumerate(least))
+
+    candidates = dict.fromkeys(winners)
+    return min(combinations(candidates, min(length, len(candidates))), key=regret)

@@ -33,7 +33,12 @@ def _streaming_tile(device: Device, encoding: Encoding, rows: int, units: int, t
     rows = ceil_div(rows, ceil_div(rows, _MOST_ROWS))
     for blocks in (3, 2, 1) if tokens == 1 and size <= _TINY_BYTES else (2, 1):
         tiles = [*_rings(encoding, rows, units, tokens, blocks)] if blocks < 3 else []
-        if tokens == 1 and size >= _HUGE_BYTES and encoding.decode_cost < _BUSY_DECODE:
+        if (
+            tokens == 1
+            and size >= _HUGE_BYTES
+            and encoding.decode_cost < _BUSY_DECODE
+            and not encoding.table_bytes
+        ):
             tiles.insert(0, MmaTile(tokens, 1, 2, 4, 1, _MOST_STAGES, blocks))
         elif tokens == 1:
             tiles[:0] = _whole(device, encoding, rows, units, blocks)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from cute_lowbit.formats.encoding import UNIT_ROWS
-from cute_lowbit.kernels.geometry import ABSENT, BF16, FP16, FP32
+from cute_lowbit.kernels.geometry import ABSENT, BF16, FP16, FP32, shared_room
 from cute_lowbit.runtime import settings
 from cute_lowbit.runtime.devices import Device
 
@@ -24,6 +24,7 @@ def scalars(
     settled: bool,
     bias: torch.Tensor | None,
     scales: Scales | None,
+    alone: bool = False,
 ) -> tuple[int, ...]:
     k, n = x.shape[-1], out.shape[-1]
     dtypes = _DTYPES[out.dtype] | (ABSENT if bias is None else _DTYPES[bias.dtype]) << 6
@@ -41,4 +42,5 @@ def scalars(
         int(settled),
         device.sm_count,
         int(settings.dependent_launch),
+        shared_room(device.shared_bytes, 2) + 1024 if alone else 0,
     )

@@ -11,7 +11,7 @@ from cute_lowbit.runtime.devices import Device
 
 _MENU_LENGTH = 5
 # Tokens, tiles of 16 features per warp, and warpgroups.
-_SPLITTABLE = [*product((32, 64, 128), (1,), (1, 2))]
+_SPLITTABLE = [*product((32, 48, 64, 128), (1,), (1, 2))]
 _PERSISTENT = [
     (96, 1, 2),
     (256, 1, 2),
@@ -27,6 +27,7 @@ _MOST_STAGES = 8
 _START_CLOCKS = 2900
 _CLOCKS_PER_STORED_SUM, _CLOCKS_PER_MERGED_SUM = 0.13, 0.15
 _CLOCKS_PER_DECODE_SLOT = 2.25
+_CLOCKS_PER_PADDED_STEP = 1.6
 _DRAM_BYTES_PER_CLOCK_AND_SM = 13.4
 _SHORT_RING_PENALTY, _LARGE_CLUSTER_PENALTY = 1.08, 1.08
 
@@ -73,6 +74,7 @@ def _clocks(tile: WgmmaTile, device: Device, encoding: Encoding, m: int, n: int,
         steps
         * (34 + tile.row_tiles * (0.22 * tile.tokens + 1.5 * encoding.decode_cost)),  # A warpgroup alone.
         mmas * tile.tokens / 2,
+        steps * together * max(tile.tokens - m, 0) * _CLOCKS_PER_PADDED_STEP,
         mmas * encoding.decode_cost * _CLOCKS_PER_DECODE_SLOT,
         weight_bytes / (_DRAM_BYTES_PER_CLOCK_AND_SM * device.sm_count),
     )
