@@ -108,10 +108,12 @@ def encoding(
     """For a code with no `obstacle`, on a GPU that gives a block `shared_bytes`."""
     if code.kernel_layout and stored is not None:
         hybrid = partial(hybrid_encoding, code.bits, k, operand, stored)
+        # Large tiles need the room more than the look-ups' speed.
+        compact = hybrid(LANES // 2, signed=False)
         if shared_bytes <= _SMALL_SHARED_BYTES:
-            return hybrid(LANES // 2, signed=False)
+            return compact
         repaid = shared_bytes >= _LARGE_SHARED_BYTES and n * k >= _MANY_WEIGHTS
-        return hybrid(LANES, signed=False)._replace(streamed=hybrid(LANES, signed=True) if repaid else None)
+        return compact._replace(streamed=hybrid(LANES, signed=repaid))
     codebook = ((name, getattr(code, name)) for name in ("mode", "state_bits", "per_state", "table_bits"))
     options = (*_common_options(code.bits, k, stored or operand), *codebook)
     return Encoding(

@@ -22,7 +22,9 @@ _STAGED_THREADS_PER_SM = 512
 _MOST_THREADS = 1024
 # The product gathers a single token itself if the token leaves room for weights, and the map fits registers.
 _FUSED_INPUTS_PER_THREAD = 64
-_FUSED_MOST_K = 16384
+_FUSED_MOST_K = 8192
+# A layer this large has several blocks for each SM, and every one would repeat the gather.
+_FUSED_MOST_WEIGHTS = 2**26 + 2**25
 _FUSED_ROOM_STEP = 4096
 
 
@@ -50,7 +52,7 @@ def multiply(
 
 @lru_cache(maxsize=1024)
 def _fused(device: Device, backend: str, encoding: Encoding, n: int, k: int) -> Launcher | None:
-    if k > _FUSED_MOST_K:
+    if k > _FUSED_MOST_K or n * k > _FUSED_MOST_WEIGHTS:
         return None
     roomy = encoding._replace(table_bytes=_FUSED_ROOM_STEP * ceil_div(2 * k, _FUSED_ROOM_STEP))
     tile = tiles.choose(device, backend, roomy, 1, n, k)

@@ -35,7 +35,8 @@ def multiply(
     Integer products need `scales`: those divisors, the features' factors, and the width and edges that
     map a feature to its factor, as in `kernels.gemm.Problem`.
 
-    `after_pre_pass` says that a small kernel has just made x.
+    `after_pre_pass` says that a small kernel has just made x. Blocks then find some SMs free before
+    others, so each takes an SM to itself; otherwise two would land on the first ones.
     """
     launch, scalars = prepare(
         device, backend, encoding, x, weights, out, settled, bias, scales, table, after_pre_pass
@@ -61,13 +62,7 @@ def prepare(
     k, n = x.shape[-1], out.shape[-1]
     backend = first_use.permitted(device, backend, encoding, n, k, table)
     launch = _plan(device, backend, encoding, x.numel() // k, n, k)
-    alone = after_pre_pass and wants_sm_alone(encoding, x.numel() // k)
-    return launch, problem.scalars(device, x, weights, out, settled, bias, scales, alone)
-
-
-def wants_sm_alone(encoding: Encoding, m: int) -> bool:
-    """Behind a small kernel, blocks find some SMs free before others, and two would land on each of those."""
-    return True
+    return launch, problem.scalars(device, x, weights, out, settled, bias, scales, alone=after_pre_pass)
 
 
 @lru_cache(maxsize=4096)

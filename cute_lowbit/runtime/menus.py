@@ -6,7 +6,7 @@ from typing import TypeVar
 
 Tile = TypeVar("Tile")
 
-_TYPICAL_M = (24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
+_TYPICAL_M = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
 def shortlist(tiles: Iterable[Tile], cost: Callable[[Tile, int], float], length: int) -> tuple[Tile, ...]:

@@ -11,8 +11,8 @@ _ENOUGH_WARPS = 7
 _LEAST_UNITS_PER_WARP = 4
 # From this `decode_cost`, a decoder wants warps more than stages.
 _BUSY_DECODE = 20
-# Weights per SM below which three kernels overlap, and above which many short blocks share the work.
-_TINY_BYTES, _HUGE_BYTES = 24 * 1024, 512 * 1024
+# From this much of the weights per SM, many short blocks even out the SMs' shares of the bandwidth.
+_HUGE_BYTES = 512 * 1024
 
 
 def streaming(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaTile, ...]:
@@ -31,14 +31,9 @@ def _streaming_tile(device: Device, encoding: Encoding, rows: int, units: int, t
     """
     size = rows * units * encoding.unit_bytes
     rows = ceil_div(rows, ceil_div(rows, _MOST_ROWS))
-    for blocks in (3, 2, 1) if tokens == 1 and size <= _TINY_BYTES else (2, 1):
-        tiles = [*_rings(encoding, rows, units, tokens, blocks)] if blocks < 3 else []
-        if (
-            tokens == 1
-            and size >= _HUGE_BYTES
-            and encoding.decode_cost < _BUSY_DECODE
-            and not encoding.table_bytes
-        ):
+    for blocks in (2, 1):
+        tiles = list(_rings(encoding, rows, units, tokens, blocks))
+        if tokens == 1 and size >= _HUGE_BYTES and encoding.decode_cost < _BUSY_DECODE:
             tiles.insert(0, MmaTile(tokens, 1, 2, 4, 1, _MOST_STAGES, blocks))
         elif tokens == 1:
             tiles[:0] = _whole(device, encoding, rows, units, blocks)

@@ -1,4 +1,4 @@
-"""Tiles of the `wgmma` mainloop, ranked by a model that was fitted to timings on an H100."""
+"""Tiles of the `wgmma` mainloop, ranked by a model whose constants were fitted to timings on an H100."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -11,15 +11,9 @@ from cute_lowbit.runtime.devices import Device
 
 _MENU_LENGTH = 5
 # Tokens, tiles of 16 features per warp, and warpgroups.
-_SPLITTABLE = [*product((32, 48, 64, 128), (1,), (1, 2))]
-_PERSISTENT = [
-    (96, 1, 2),
-    (256, 1, 2),
-    (128, 1, 3),
-    (32, 1, 4),
-    (64, 1, 4),
-    *product((80, 128, 160), (2,), (2,)),
-]
+_SPLITTABLE = [*product((32, 64, 128), [1], (1, 2))]
+_PERSISTENT = [*product((96, 256), [1], [2]), *product((32, 64), [1], [4]), (128, 1, 3)]
+_PERSISTENT += product((80, 128, 160), [2], [2])
 _SPLITS = (1, 2, 3, 4)
 _LEAST_UNITS_PER_PART = 4
 _MOST_STAGES = 8
@@ -27,7 +21,6 @@ _MOST_STAGES = 8
 _START_CLOCKS = 2900
 _CLOCKS_PER_STORED_SUM, _CLOCKS_PER_MERGED_SUM = 0.13, 0.15
 _CLOCKS_PER_DECODE_SLOT = 2.25
-_CLOCKS_PER_PADDED_STEP = 1.6
 _DRAM_BYTES_PER_CLOCK_AND_SM = 13.4
 _SHORT_RING_PENALTY, _LARGE_CLUSTER_PENALTY = 1.08, 1.08
 
@@ -70,11 +63,11 @@ def _clocks(tile: WgmmaTile, device: Device, encoding: Encoding, m: int, n: int,
     steps = waves * units * geometry.unit_x_bytes(encoding) // STEP_BYTES
     mmas = steps * together * tile.warpgroups * tile.row_tiles
     weight_bytes = n // UNIT_ROWS * ceil_div(k, UNIT_K) * encoding.unit_bytes
+    step_latency = 34 + tile.row_tiles * (0.22 * tile.tokens + 1.5 * encoding.decode_cost)
     limits = (
-        steps
-        * (34 + tile.row_tiles * (0.22 * tile.tokens + 1.5 * encoding.decode_cost)),  # A warpgroup alone.
+        steps * step_latency,
         mmas * tile.tokens / 2,
-        steps * together * max(tile.tokens - m, 0) * _CLOCKS_PER_PADDED_STEP,
+        steps * together * max(tile.tokens - m, 0),  # TMA's padding of missing tokens.
         mmas * encoding.decode_cost * _CLOCKS_PER_DECODE_SLOT,
         weight_bytes / (_DRAM_BYTES_PER_CLOCK_AND_SM * device.sm_count),
     )
