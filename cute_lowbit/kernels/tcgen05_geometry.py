@@ -10,7 +10,7 @@ LANES, COLUMNS, CELL_BYTES = 128, 512, 4
 ROUND_TOKENS = 32
 """The epilogue takes this many tokens at a time, and MMAs cover a whole number of such rounds."""
 BARRIER_PAIR_BYTES = 16
-COSTLY_DECODE = 24
+COSTLY_DECODE = 20
 """From this `decode_cost` on, a decoder sets the pace, and needs more than half an SM's registers."""
 
 _MOST_OPERAND_SLOTS = 4

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from cute_lowbit.measure.cases import FLOOR, OURS, Cell, Op
+from cute_lowbit.measure.cases import FLOOR, OURS, PLAIN, Cell, Op
 from cute_lowbit.measure.records import Record, Result, Results
 
 
@@ -85,7 +85,8 @@ def overheads(record: Record, ops: Iterable[Op]) -> str:
 
     def ratios(op: Op, base: str) -> dict[int, list[float]]:
         def ratio(cell: Cell) -> float | None:
-            variant, plain = time_of(record, cell), time_of(record, cell._replace(op=base))
+            variant = time_of(record, cell)
+            plain = time_of(record, cell, PLAIN) or time_of(record, cell._replace(op=base))
             return variant / plain if variant and plain else None
 
         return by_m(op.cells(), ratio)

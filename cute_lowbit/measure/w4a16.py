@@ -1,11 +1,12 @@
 """Cases for GPTQ's 4-bit weights."""
 
+import copy
 import functools
 
 import torch
 
 from cute_lowbit.measure import cases
-from cute_lowbit.measure.cases import LLAMA_SHAPES, MS, OURS, Builder, Contender, Op
+from cute_lowbit.measure.cases import LLAMA_SHAPES, MS, OURS, PLAIN, Builder, Contender, Op
 
 GROUP_SIZE = 128
 
@@ -64,6 +65,16 @@ class ZeroPoints(Int4):
 class ActOrder(Int4):
     act_order = True
     backends = ()
+
+    def builders(self) -> dict[str, Builder]:
+        return {**super().builders(), PLAIN: self.presorted}
+
+    def presorted(self) -> Contender:
+        """The same product with nothing to gather."""
+        twin, order = copy.copy(self), self.g_idx.argsort(stable=True)
+        twin.codes, twin.g_idx = self.codes[:, order], self.g_idx[order]
+        calls = twin.forward("auto").calls
+        return Contender(lambda x: calls(x[:, order].contiguous()), self.tolerance)
 
 
 class Reconstruct(Int4):
