@@ -14,6 +14,10 @@ RESULTS = ROOT / "bench" / "results"
 BEGIN, END = "<!-- bench:begin -->", "<!-- bench:end -->"
 _HEADLINE_OPS = ("w2a8", "w4a16", "qtip2", "qtip4")
 _PLOTTED_OPS = ("w2a8", "w4a16", "qtip2")
+_TABULATED_OPS = (
+    *("w2a8", "w2a8_chain", "w2a8_host", "w4a16", "reconstruct", "qtip2", "decode2"),
+    *("packbits", "segment_packbits", "unpackbits"),
+)
 _SPEEDUPS = (
     "The best peer's time over ours in the same run: the geometric mean over shapes (and the worst shape)."
 )
@@ -78,15 +82,13 @@ def _details(record: Record, root: Path) -> list[str]:
 
     versions = ", ".join(f"{package} {version}" for package, version in record.versions.items())
     parts = [f"## {record.device}", f"Measured with {versions}. Times are in microseconds.", ratios(record)]
-    for op in OPS.values():
+    for op in (OPS[name] for name in _TABULATED_OPS):
         if record.cells.keys() & op.cells():
             parts.append(f"### {op.title}")
             name = _plot_name(record, op.name)
             if op.name in _PLOTTED_OPS and plots.times(record, op, root / "docs" / name):
                 parts.append(f"![{op.title}: time against tokens]({name})")
             parts.append(tables.times(record, op.cells()))
-        if record.cells.keys() & op.model_cells():
-            parts += [f"### {op.title}, on the two models' layers", tables.times(record, op.model_cells())]
     return parts
 
 

@@ -179,7 +179,9 @@ def test_every_tile_of_every_menu_fits_an_sm():
 
 @each_format
 def test_k_is_split_only_while_tiles_are_fewer_than_sms(form):
-    def split(m):
-        return tiles.choose(form.device(), "tcgen05", form.encoding, m, 4096, 4096).split
-
-    assert [split(m) for m in (17, 64, 1024, 4096)] == [4, 4, 1, 1]
+    chosen = {
+        m: tiles.choose(form.device(), "tcgen05", form.encoding, m, 4096, 4096) for m in (17, 64, 1024, 4096)
+    }
+    blocks = {m: ceil_div(m, tile.tokens) * 4096 // tile.features * tile.split for m, tile in chosen.items()}
+    assert [tile.split > 1 for tile in chosen.values()] == [True, True, False, False]
+    assert blocks[17] == blocks[64] == 128

@@ -94,7 +94,9 @@ def test_sentryward_finds_no_race(kernel, m, row_blocks, stages, dtype):
 def test_sentryward_finds_no_race_around_a_shared_table():
     """It can't follow an address that depends on data, so every look-up is pinned to the last row."""
     launch = Kernel(TRELLIS, 1).launch(1, 1, 3)
-    ptx, look_ups = re.subn(rf"and\.b32\s+(%r\d+), %r\d+, ({LAST_ROW});", r"mov.b32 \1, \2;", launch.ptx)
+    [mask] = re.findall(rf"mov\.b32\s+(%r\d+), {LAST_ROW};", launch.ptx)
+    look_up = rf"lop3\.b32 (%r\d+), %r\d+, {mask}, (%r\d+), 0x6a;"
+    ptx, look_ups = re.subn(look_up, rf"or.b32 \1, {mask}, \2;", launch.ptx)
     assert look_ups == 32
     assert_race_free(replace(launch, ptx=ptx))
 
