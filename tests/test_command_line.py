@@ -8,6 +8,7 @@ from cute_lowbit.commands import check
 from cute_lowbit.formats import bitnet
 from cute_lowbit.measure import catalogue
 from cute_lowbit.runtime import build, cache
+from tests.checkpoints.made import grouped_model
 from tests.support.machines import gpu_only
 from tests.support.subjects import MAKERS, subject
 
@@ -58,6 +59,18 @@ def test_build_covers_the_layers_of_its_formats(tmp_path, monkeypatch):
         assert products
         assert products <= built
     assert {"packbits", "segments", "unpackbits"} <= {recipe.kernel.partition(".")[0] for recipe in built}
+
+
+def test_build_takes_a_model(tmp_path, monkeypatch):
+    grouped_model(tmp_path)
+    built = set()
+    monkeypatch.setattr(build, "build_library", lambda recipe, *_: built.add(recipe) or tmp_path)
+    options = ["--model", str(tmp_path), "--dtype", "bfloat16"]
+    assert cli.main(["build", "--target", "sm_89", "--out", str(tmp_path), *options]) == 0
+    assert {recipe.arguments[0].operand for recipe in built if recipe.kernel == "mma.MmaGemm"} == {
+        torch.bfloat16
+    }
+    assert "attention.DecodeAttention" in {recipe.kernel for recipe in built}
 
 
 @pytest.mark.parametrize(

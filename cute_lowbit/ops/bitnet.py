@@ -15,6 +15,7 @@ from cute_lowbit.ops.registry import operator
 from cute_lowbit.runtime import gemm, original, settings, wmma
 from cute_lowbit.runtime.devices import Unavailable, check_backend, device_for, fall_back
 from cute_lowbit.runtime.launch import launcher
+from cute_lowbit.runtime.problem import MAX_SCALE_EDGES
 from cute_lowbit.runtime.recipe import Recipe
 
 _INT8 = (torch.int8,)
@@ -179,7 +180,7 @@ def ternary_matmul(
     device = device_for(a, backend)
     a, packed, s, ws = dense(a, 4 * quarter_k), dense(packed), s.contiguous(), ws.contiguous()
     out = a.new_empty((*a.shape[:-1], rows), dtype=dtype)
-    if len(scale_edges) > gemm.MAX_SCALE_EDGES:
+    if len(scale_edges) > MAX_SCALE_EDGES:
         ws, scale_width, scale_edges = bitnet.column_scales(ws, rows, scale_width, scale_edges), 1, ()
         settled = False
     scales = (s, ws, scale_width, scale_edges)

@@ -6,7 +6,7 @@ import torch
 
 from cute_lowbit.formats.encoding import Encoding
 from cute_lowbit.kernels.geometry import WARP, MmaTile, ceil_div
-from cute_lowbit.runtime import gemm, settings, tiles
+from cute_lowbit.runtime import first_use, gemm, problem, settings, tiles
 from cute_lowbit.runtime.devices import REHEARSED, Device
 from cute_lowbit.runtime.launch import Launcher, launcher, rehearsed_recipes
 from cute_lowbit.runtime.recipe import Recipe
@@ -42,7 +42,9 @@ def multiply(
     k = x.shape[-1]
     single = x.numel() == k or device.ordinal == REHEARSED
     if single and x_map.shape[0] == k and (fused := _fused(device, backend, encoding, out.shape[-1], k)):
-        _, scalars = gemm.prepare(device, backend, encoding, x, weights, out, True, bias, None)
+        # A warm-up with one token has to check tcgen05 too, or a graph of more tokens could not use it.
+        first_use.permitted(device, backend, encoding, out.shape[-1], k, None)
+        scalars = problem.scalars(device, x, weights, out, True, bias, None)
         fused((x, weights, x_map, out, None, None, bias), scalars)
         if device.ordinal != REHEARSED:
             return

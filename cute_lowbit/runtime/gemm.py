@@ -8,7 +8,6 @@ from cute_lowbit.formats.encoding import Encoding
 from cute_lowbit.runtime import first_use, problem, tiles
 from cute_lowbit.runtime.devices import REHEARSED, Device
 from cute_lowbit.runtime.launch import Launcher, launcher, rehearsed_recipes
-from cute_lowbit.runtime.problem import MAX_SCALE_EDGES as MAX_SCALE_EDGES
 from cute_lowbit.runtime.problem import Scales
 
 
@@ -38,31 +37,13 @@ def multiply(
     `after_pre_pass` says that a small kernel has just made x. Blocks then find some SMs free before
     others, so each takes an SM to itself; otherwise two would land on the first ones.
     """
-    launch, scalars = prepare(
-        device, backend, encoding, x, weights, out, settled, bias, scales, table, after_pre_pass
-    )
-    token_scales, feature_scales = scales[:2] if scales else (None, None)
-    launch((x, weights, table, out, token_scales, feature_scales, bias), scalars)
-
-
-def prepare(
-    device: Device,
-    backend: str,
-    encoding: Encoding,
-    x: torch.Tensor,
-    weights: torch.Tensor,
-    out: torch.Tensor,
-    settled: bool,
-    bias: torch.Tensor | None,
-    scales: Scales | None,
-    table: torch.Tensor | None = None,
-    after_pre_pass: bool = False,
-) -> tuple[Launcher, tuple[int, ...]]:
-    """The kernel and the scalars of `multiply`, which serve any tensors of these shapes and dtypes."""
     k, n = x.shape[-1], out.shape[-1]
     backend = first_use.permitted(device, backend, encoding, n, k, table)
-    launch = _plan(device, backend, encoding, x.numel() // k, n, k)
-    return launch, problem.scalars(device, x, weights, out, settled, bias, scales, alone=after_pre_pass)
+    token_scales, feature_scales = scales[:2] if scales else (None, None)
+    _plan(device, backend, encoding, x.numel() // k, n, k)(
+        (x, weights, table, out, token_scales, feature_scales, bias),
+        problem.scalars(device, x, weights, out, settled, bias, scales, alone=after_pre_pass),
+    )
 
 
 @lru_cache(maxsize=4096)

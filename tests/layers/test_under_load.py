@@ -1,6 +1,8 @@
 """What only a GPU shows: graphs, streams, overlapping kernels and very large tensors."""
 
+import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from cute_lowbit import (
     quantize_activations,
     unpackbits,
 )
+from cute_lowbit.measure import timing
 from cute_lowbit.runtime import settings
 from tests.support import ternary
 from tests.support.compare import assert_same_bits
@@ -128,6 +131,22 @@ def test_tensors_on_the_last_gpu_while_the_first_is_current(kind):
         for _ in range(3):
             x = made.inputs(5)
             made.check(made.layer(x), x)
+
+
+@every_format
+def test_no_m_is_far_slower_than_dense_weights(kind):
+    made = subject(kind, GPU_DEVICE, **LARGE)
+    dense = made.layer.dequantize().to(made.dtype)
+    copies = range(timing.copies_needed(dense.nbytes))
+    rivals = (
+        [copy.deepcopy(made.layer) for _ in copies],
+        [partial(torch.nn.functional.linear, weight=dense.clone()) for _ in copies],
+    )
+    for m in (1, 9, 17, 33, 65, 129, 300, 2000):
+        x = made.inputs(m)
+        graphs = [timing.Graph([partial(layer, x) for layer in layers]) for layers in rivals]
+        ours, theirs = timing.time_graphs(graphs, budget_ms=10)
+        assert ours < 2 * theirs, f"at M={m}"
 
 
 def row_wise_calls(rows):

@@ -101,3 +101,8 @@ def test_auto_is_right_on_the_other_targets(target, kind):
         for x in (made.inputs(1), made.inputs(20)):
             made.check(made.layer(x), x)
     assert any(opcode.startswith("mma.sync") for opcode in run.instructions)
+
+
+@pytest.mark.parametrize("target", ["sm_87", "sm_110a"])
+def test_the_jetson_targets_compile(target):
+    assert spilling(target, recipes(target, "bitnet", 2560, 2560, sm_count=16)[:3]) == []
