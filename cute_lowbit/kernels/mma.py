@@ -4,8 +4,8 @@ A block's warps form a grid of rows by parts of K. The warps of one part share a
 filled by `cp.async`, and meet the other parts only in the epilogue. Two kinds of tile use this:
 
 - streaming, for few tokens: one block per SM and many parts of K, with a ring deep enough to keep
-  memory busy from before the previous kernel has ended;
-- tiled, for many tokens: one part of K, and each decoded fragment meets 32 tokens or more.
+  memory busy from before the previous kernel has ended, or a single stage that holds all of K;
+- tiled, for many tokens: each decoded fragment meets 32 tokens or more.
 """
 
 import math
