@@ -32,6 +32,7 @@ CASES = {
     "nvidia-mixed-int4": ("nvidia_gemms.MixedInput", (128, 128, 256), int4),
     "nvidia-tgv": ("nvidia_gemms.LowLatency", (128, 8, 256)),
     "nvidia-wgmma": ("nvidia_gemms.Hopper", (264, 72, 80)),
+    "cudnn-fences": ("cudnn_handover.Handover",),
 }
 
 

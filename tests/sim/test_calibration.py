@@ -1,9 +1,13 @@
 """Other people's kernels give exact results, and stop doing so if the simulator's semantics are changed."""
 
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+from cute_lowbit import simulate
 from cute_lowbit.sim import SimulationError, products, program
 from cute_lowbit.sim.instructions import bulk_copies, mma, tcgen05, tcgen05_mma
 from tests.sim import calibration
@@ -21,7 +25,20 @@ def test_the_early_free_in_tgv_is_still_reported():
         calibration.run("nvidia-tgv", "eager")
 
 
-@pytest.mark.parametrize("name", ["gluon-int8", "nvidia-int8-ragged"])
+def test_the_fence_rule_asks_for_each_fence_that_cudnn_has():
+    *_, reference = calibration.run("cudnn-fences", "late")
+    [launch] = reference.launches
+    # The first and the last pair are ours, around the allocation.
+    fences = list(re.finditer(r"tcgen05\.fence::\w+;", launch.ptx))[2:-2]
+    assert len(fences) == 6
+    for fence in fences:
+        without = replace(launch, ptx=launch.ptx[: fence.start()] + launch.ptx[fence.end() :])
+        with simulate("sm_100a", "late") as run, pytest.raises(SimulationError, match=r"\[tcgen05-fence\]"):
+            run.waived = reference.waived
+            run.execute(without)
+
+
+@pytest.mark.parametrize("name", ["gluon-int8", "nvidia-int8-ragged", "cudnn-fences"])
 def test_no_rule_is_waived_without_need(name, monkeypatch):
     kernel = calibration.case(name)
     waived = set(kernel.waived)

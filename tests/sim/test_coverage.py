@@ -7,9 +7,6 @@ import pytest
 from cute_lowbit import simulate
 from tests.sim import calibration, layers
 
-# They move no data, and no calibration kernel has them.
-FENCES = {"tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync"}
-
 
 @pytest.mark.parametrize("shape", [(3, 64, 1024), (150, 64, 128)], ids=["split", "persistent"])
 @pytest.mark.parametrize("name", layers.FORMATS)
@@ -19,5 +16,6 @@ def test_every_form_is_calibrated(name, shape):
     with calibration.recording_mma_forms() as described, simulate("sm_100a") as run:
         layer(x)
     written = {opcode for launch in run.launches for opcode in re.findall(r"\btcgen05\.[\w.:]+", launch.ptx)}
-    assert described and written >= calibration.tcgen05_opcodes(run) > FENCES
-    assert (described | written) - calibrated == FENCES
+    executed = calibration.tcgen05_opcodes(run)
+    assert described and executed and written >= executed
+    assert (described | written) - calibrated == set()

@@ -132,7 +132,8 @@ class _Transfer:
 
     def issue(self, warp: Warp, stream: Stream) -> tuple[tuple[Array, Array], Array, Access]:
         """The place of every register's cell, the same as the history counts them, and the access."""
-        lane, column = divmod(self._address(warp, FULL), 1 << 16)
+        agreeing = 1 if "tcgen05-one-address" in warp.device.waived else FULL
+        lane, column = divmod(self._address(warp, agreeing), 1 << 16)
         own = warp.index % 4 * 32
         if lane not in range(own, own + 33 - self._height, 16):
             raise SimulationError(
