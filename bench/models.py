@@ -18,11 +18,10 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from cute_lowbit import GPTQLinear
+from cute_lowbit import BitLinear, GPTQLinear
 from cute_lowbit.generation.loop import WARM_UP, decode
 from cute_lowbit.generation.rehearsal import rehearse_steps
 from cute_lowbit.generation.runners import FusedRunner
-from cute_lowbit.layers.sharding_formats import ternary_layer
 from cute_lowbit.measure.records import Record
 from cute_lowbit.measure.timing import time_calls
 
@@ -49,7 +48,7 @@ class Model(NamedTuple):
 
 def _ternary(n: int, k: int, device: str) -> torch.nn.Module:
     w = torch.randint(-1, 2, (n, k), dtype=torch.int8, device=device)
-    return ternary_layer(w, torch.tensor([k**-0.5], device=device), quantises_in_fp32=True)
+    return BitLinear._from_ternary(w, torch.tensor([k**-0.5], device=device), quantises_in_fp32=True)
 
 
 def _act_order(n: int, k: int, device: str) -> torch.nn.Module:

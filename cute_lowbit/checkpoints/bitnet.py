@@ -15,7 +15,6 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from cute_lowbit.checkpoints.method import FLOATS, Method, Slot
 from cute_lowbit.formats import bitnet
 from cute_lowbit.layers.bitlinear import BitLinear
-from cute_lowbit.layers.sharding_formats import ternary_layer, ternary_weights
 
 _SHIFTS = (0, 2, 4, 6)  # A byte holds the codes `w + 1` of four rows, a quarter of the matrix apart.
 
@@ -72,10 +71,10 @@ class BitNet(Method):
         return norm
 
     def build(self, backend: str, **arguments: Any) -> BitLinear:
-        return ternary_layer(**arguments, quantises_in_fp32=not self.divides, backend=backend)
+        return BitLinear._from_ternary(**arguments, quantises_in_fp32=not self.divides, backend=backend)
 
     def write(self, layer: BitLinear, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
-        w, scale, bias = ternary_weights(layer), layer._scales.float(), layer._bias
+        w, scale, bias = layer._ternary(), layer._scales.float(), layer._bias
         tensors = (
             {f"rms_norm.{name}": value for name, value in layer.norm.state_dict().items()}
             if layer.norm
@@ -115,9 +114,8 @@ def _pack(w: torch.Tensor) -> torch.Tensor:
 
 
 def _ternarise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The absmean rule. An fp64 mean gives the same scale on every device and rank."""
-    gain = 1 / weight.abs().mean(dtype=torch.float64).float().clamp(min=bitnet.MIN_AMAX)
-    return (weight.float() * gain).round_().clamp_(-1, 1).to(torch.int8), (1 / gain).reshape(1)
+    """An fp64 mean gives the same scale on every device and rank."""
+    return bitnet.ternarise(weight, torch.float64)
 
 
 def _latent_weights(w: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

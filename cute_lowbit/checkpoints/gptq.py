@@ -10,7 +10,6 @@ from cute_lowbit.checkpoints.method import Method, Slot
 from cute_lowbit.formats.gptq import BITS, group_count
 from cute_lowbit.kernels.geometry import ceil_div
 from cute_lowbit.layers.gptq import GPTQLinear
-from cute_lowbit.layers.sharding_formats import group_of_input
 
 _INT32 = (torch.int32,)
 _INDICES = (torch.int32, torch.int64)
@@ -88,8 +87,7 @@ class Gptq(Method):
 
     def write(self, layer: Any, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
         """Other loaders expect a `g_idx` in every layer."""
-        tensors = layer.state_dict()
-        return {**tensors, "g_idx": group_of_input(layer, tensors)}
+        return {**layer.state_dict(), "g_idx": layer._input_groups()}
 
 
 class Awq(Gptq):

@@ -15,7 +15,7 @@ from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.checkpoints.qtip import Qtip
 from cute_lowbit.formats.encoding import UNIT_K
 from cute_lowbit.layers import sharding
-from cute_lowbit.layers.sharding_formats import take_columns
+from cute_lowbit.layers.parts import take_columns
 
 _PROJECTIONS = {
     *(f"self_attn.{letter}_proj" for letter in "qkvo"),

@@ -64,11 +64,13 @@ def unpack(packed: torch.Tensor, fragment_layout: bool = False) -> torch.Tensor:
     return codes.view(torch.int8).view(n, k) - CODE_OFFSET
 
 
-def ternarise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def ternarise(
+    weight: torch.Tensor, mean_dtype: torch.dtype = torch.float32
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The absmean rule: float [N, K] -> int8 [N, K] in -1..1, and the fp32 scale that multiplies it."""
-    weight = weight.detach().float()
-    gain = 1 / weight.abs().mean().clamp(min=MIN_AMAX)
-    return (weight * gain).round().clamp(-1, 1).to(torch.int8), (1 / gain).reshape(1)
+    weight = weight.detach()
+    gain = 1 / weight.abs().mean(dtype=mean_dtype).float().clamp(min=MIN_AMAX)
+    return (weight.float() * gain).round_().clamp_(-1, 1).to(torch.int8), (1 / gain).reshape(1)
 
 
 def quantize(x: torch.Tensor, amax: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,7 +10,7 @@ from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.generation import steps
 from cute_lowbit.generation.runners import SHARED_INPUTS, can_fuse
 from cute_lowbit.layers.base import PackedLinear
-from cute_lowbit.layers.sharding_formats import join
+from cute_lowbit.layers.parts import join
 
 _MANY_SEQUENCES = 1024
 

@@ -9,8 +9,8 @@ import transformers
 
 from cute_lowbit.generation import steps
 from cute_lowbit.generation.steps import Norm, Rotation
+from cute_lowbit.layers.parts import join
 from cute_lowbit.layers.sharding import SpanningNorm
-from cute_lowbit.layers.sharding_formats import join
 
 SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "bitnet")

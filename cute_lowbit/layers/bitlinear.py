@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from cute_lowbit.formats import bitnet
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS
@@ -61,10 +62,31 @@ class BitLinear(PackedLinear):
             raise ValueError(f"weight has shape {[n, k]}; wanted at least one row and column")
         if bias is not None:
             checks.float_vector("bias", bias, n)
-        w, scale = bitnet.ternarise(weight)
-        w = torch.nn.functional.pad(w, (0, -k % bitnet.K_MULTIPLE, 0, -n % UNIT_ROWS))
-        layer = cls(bitnet.pack(w), scale, bias=kernel_vector(bias, len(w)), backend=backend)
+        return cls._from_ternary(*bitnet.ternarise(weight), bias=bias, backend=backend)
+
+    @classmethod
+    def _from_ternary(
+        cls,
+        w: torch.Tensor,
+        ws: torch.Tensor,
+        *,
+        segments: Sequence[int] | None = None,
+        bias: torch.Tensor | None = None,
+        quantises_in_fp32: bool = False,
+        **options: Any,
+    ) -> "BitLinear":
+        """From int8 [N, K] weights of any shape, which it pads."""
+        n, k = w.shape
+        more_rows, more_columns = -n % UNIT_ROWS, -k % bitnet.K_MULTIPLE
+        if segments:
+            segments = [*segments[:-1], segments[-1] + more_rows]
+        elif ws.numel() > 1:
+            ws = pad(ws, (0, more_rows))
+        if more_rows or more_columns:
+            w = pad(w, (0, more_columns, 0, more_rows))
+        layer = cls(bitnet.pack(w), ws, segments=segments, bias=kernel_vector(bias, len(w)), **options)
         layer.in_features, layer.out_features = k, n
+        layer._quantises_in_fp32 = quantises_in_fp32
         return layer
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -102,9 +124,17 @@ class BitLinear(PackedLinear):
 
     def dequantize(self) -> torch.Tensor:
         """The dense fp32 [N, K] weights, scales included."""
-        w = bitnet.unpack(self._weights, self._fragment_layout)
-        scales = bitnet.column_scales(self._scales, len(w), self._scale_width, self._scale_edges)
-        return (w * scales[:, None])[: self.out_features, : self.in_features].contiguous()
+        return self._ternary() * self._feature_scales()[:, None]
+
+    def _ternary(self) -> torch.Tensor:
+        return bitnet.unpack(self._weights, self._fragment_layout)[: self.out_features, : self.in_features]
+
+    def _feature_scales(self) -> torch.Tensor:
+        return bitnet.column_scales(self._scales, self.out_features, self._scale_width, self._scale_edges)
+
+    def _segment_widths(self) -> list[int]:
+        leading = list(self._segments or ())[:-1]
+        return [*leading, self.out_features - sum(leading)]
 
     def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
         packed = tensors["packed"]

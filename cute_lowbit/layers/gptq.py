@@ -70,6 +70,10 @@ class GPTQLinear(PackedLinear):
     def _columns(self) -> gptq_units.Columns:
         return gptq_units.Columns(self._x_map, self._set_groups)
 
+    def _input_groups(self) -> torch.Tensor:
+        """The int32 `g_idx` that holds for this layer, whether or not it was given one."""
+        return gptq_units.input_groups(self._columns(), self.in_features, self._layout).int()
+
     def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
         config, scales, g_idx = self._config, tensors["scales"], tensors.get("g_idx")
         groups = gptq.input_groups(g_idx, self.in_features, config.group_size, scales)
@@ -102,7 +106,7 @@ class GPTQLinear(PackedLinear):
         gptq_units.unpack(self._weights, qweight, scales, zeros, bits, self._layout, self._columns())
         tensors = {"qweight": qweight, "qzeros": gptq.stored_zeros(zeros, self._config), "scales": scales}
         if self._g_idx_dtype is not None:
-            groups = gptq_units.input_groups(self._columns(), k, self._layout).to(self._g_idx_dtype)
+            groups = self._input_groups().to(self._g_idx_dtype)
             tensors["g_idx"] = groups.zero_() if self._g_idx_blank else groups
         if self._bias is not None:
             tensors["bias"] = self._bias[:n]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn.functional import pad
 
 from cute_lowbit.formats import bitnet
-from cute_lowbit.layers import sharding_formats as formats
+from cute_lowbit.layers import parts
 from cute_lowbit.layers.bitlinear import BitLinear
 from cute_lowbit.ops import bitnet as bitnet_ops
 from cute_lowbit.ops import checks
@@ -27,7 +27,7 @@ def shard(layer: Any, kind: str, rank: int, world_size: int, group: Any = None) 
     if group is not None and group.size() != world_size:
         raise ValueError(f"world_size is {world_size}; wanted {group.size()}, the size of group")
 
-    widths = formats.segments_of(layer) if kind == "column" else [layer.in_features]
+    widths = _output_runs(layer) if kind == "column" else [layer.in_features]
     if any(width % world_size for width in widths):
         features = "outputs" if kind == "column" else "inputs"
         sizes = " + ".join(map(str, widths))
@@ -38,7 +38,12 @@ def shard(layer: Any, kind: str, rank: int, world_size: int, group: Any = None) 
         range(start + rank * width // world_size, start + (rank + 1) * width // world_size)
         for start, width in zip(accumulate(widths, initial=0), widths, strict=False)
     ]
-    return formats.take_columns(layer, runs) if kind == "column" else row_shard(layer, runs[0], group)
+    return parts.take_columns(layer, runs) if kind == "column" else row_shard(layer, runs[0], group)
+
+
+def _output_runs(layer: Any) -> list[int]:
+    """The widths along N that a column shard splits one by one."""
+    return layer._segment_widths() if isinstance(layer, BitLinear) else [layer.out_features]
 
 
 def row_shard(layer: Any, inputs: range, group: Any) -> Any:
@@ -50,10 +55,10 @@ def row_shard(layer: Any, inputs: range, group: Any) -> Any:
             raise ValueError(
                 "group is None; a row shard needs one, since the layer's norm spans all its inputs"
             )
-        part = formats.take_rows(layer, inputs, inputs.start == 0)
+        part = parts.take_rows(layer, inputs, inputs.start == 0)
         part.norm = layer.norm
         return part
-    part = formats.take_rows(layer, inputs, inputs.start == 0)
+    part = parts.take_rows(layer, inputs, inputs.start == 0)
     return part if group is None else RowShard(part, group)
 
 
@@ -83,7 +88,7 @@ class TernaryRowShard(RowShard):
     """Shares the activation scale and adds up integer sums, so it gives the whole layer's very bits."""
 
     def __init__(self, whole: BitLinear, inputs: range, group: Any) -> None:
-        super().__init__(formats.take_rows(whole, inputs, True), group)
+        super().__init__(parts.take_rows(whole, inputs, True), group)
         self.norm = None if whole.norm is None else SpanningNorm(whole.norm, inputs, whole.in_features, group)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -108,7 +113,7 @@ class TernaryRowShard(RowShard):
         layout = (n, part._fragment_layout, False, False)
         sums = bitnet_ops.ternary_matmul(a, part._weights, *unscaled, *layout, torch.float32, part.backend)
         bias = None if part._bias is None else part._bias[:n]
-        out = bitnet.rescale(all_reduce(sums, self.group).view(-1, n), s, formats.feature_scales(part), bias)
+        out = bitnet.rescale(all_reduce(sums, self.group).view(-1, n), s, part._feature_scales(), bias)
         return out.to(dtype).view(sums.shape)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cute_lowbit import BitLinear, GPTQLinear, pack_int2, quantize_activations
-from cute_lowbit.layers.sharding_formats import join
+from cute_lowbit.layers.parts import join
 from tests.checkpoints.made import error
 from tests.support import grouped, ternary, trellis
 from tests.support.compare import assert_same_bits

@@ -1,0 +1,66 @@
+"""Parts of a `GPTQLinear`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cute_lowbit.layers.gptq import GPTQLinear
+from cute_lowbit.layers.parts.interface import join_alike, joined_biases, pick, take_columns, take_rows
+
+_WORD_BITS = 32
+
+
+def _grouped_like(layer: GPTQLinear, tensors: dict[str, Any]) -> GPTQLinear:
+    held = layer._config
+    config = {
+        "bits": held.bits,
+        "group_size": held.group_size,
+        "sym": held.sym,
+        "checkpoint_format": "gptq" if held.version == 1 else "gptq_v2",
+        "meta": {"quantizer": "gptqmodel" * held.by_gptqmodel},
+    }
+    return GPTQLinear(**tensors, config=config, backend=layer.backend)
+
+
+def _words_of(run: range, bits: int, what: str) -> range:
+    if run.start * bits % _WORD_BITS or run.stop * bits % _WORD_BITS:
+        raise ValueError(f"{what} {run.start} to {run.stop} cut a 32-bit word of {bits}-bit fields in two")
+    return range(run.start * bits // _WORD_BITS, run.stop * bits // _WORD_BITS)
+
+
+@take_columns.register
+def _grouped_columns(layer: GPTQLinear, runs: Sequence[range]) -> GPTQLinear:
+    tensors = layer.state_dict()
+    words = [_words_of(run, layer._config.bits, "outputs") for run in runs]
+    for name in tensors.keys() - {"g_idx"}:
+        tensors[name] = pick(tensors[name], words if name == "qzeros" else runs, -1)
+    return _grouped_like(layer, tensors)
+
+
+@take_rows.register
+def _grouped_rows(layer: GPTQLinear, inputs: range, with_bias: bool) -> GPTQLinear:
+    """Keeps the groups that those inputs belong to, which under activation order is nearly all of them."""
+    whole = layer.state_dict()
+    groups, g_idx = pick(layer._input_groups(), [inputs]).unique(return_inverse=True)
+    tensors = {
+        "qweight": pick(whole["qweight"], [_words_of(inputs, layer._config.bits, "inputs")]),
+        "qzeros": whole["qzeros"][groups],
+        "scales": whole["scales"][groups],
+        "g_idx": g_idx.int(),
+        "bias": whole.get("bias") if with_bias else None,
+    }
+    return _grouped_like(layer, tensors)
+
+
+@join_alike.register
+def _join_grouped(first: GPTQLinear, layers: Sequence[GPTQLinear]) -> GPTQLinear | None:
+    states = [layer.state_dict() for layer in layers]
+    g_idx, scales = first._input_groups(), states[0]["scales"]
+    for layer, state in zip(layers, states, strict=True):
+        same_kind = layer._config == first._config and state["scales"].dtype == scales.dtype
+        if not (same_kind and len(state["scales"]) == len(scales) and layer._input_groups().equal(g_idx)):
+            return None
+    tensors = {name: torch.cat([s[name] for s in states], 1) for name in ("qweight", "qzeros", "scales")}
+    bias = joined_biases([state.get("bias") for state in states], layers)
+    return _grouped_like(first, {**tensors, "g_idx": g_idx, "bias": bias})
