@@ -14,6 +14,7 @@ from torch._C._dynamo import guards
 from torch.compiler import is_dynamo_compiling
 
 from cute_lowbit import sim
+from cute_lowbit.ops.registry import needs_dispatcher
 from cute_lowbit.runtime import launch, settings
 
 Method = TypeVar("Method", bound=Callable[..., torch.Tensor])
@@ -63,7 +64,8 @@ def replayed(method: Method) -> Method:
 
 
 def _worth_watching(inputs: tuple) -> bool:
-    if any(type(each) is not torch.Tensor or each.requires_grad for each in inputs):
+    are_plain = all(type(each) is torch.Tensor and not each.requires_grad for each in inputs)
+    if not are_plain or needs_dispatcher(inputs):
         return False
     x = inputs[0]
     # A graph may have to make do with a stand-in for a kernel that is still unchecked.

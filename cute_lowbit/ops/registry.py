@@ -9,6 +9,7 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_tracing, _transforming = torch._C._is_tracing, torch._C._are_functorch_transforms_active
 _PLAIN_VALUES = frozenset({int, bool, str, list, type(None), torch.dtype})
 
 
@@ -32,9 +33,12 @@ def _refuse_backward(ctx: Any, *upstream: torch.Tensor) -> tuple:
     return tuple(_no_gradient(upstream[-1], *kind) if needed is True else None for kind, needed in wanted)
 
 
-def _needs_dispatcher(arguments: tuple) -> bool:
+def needs_dispatcher(arguments: tuple) -> bool:
     first = arguments[0]
     if torch.compiler.is_compiling() or type(first) is not torch.Tensor or _dispatch_modes() or first.is_meta:
+        return True
+    # A trace would miss the launch, and the tensors of `torch.func` have no memory to give a kernel.
+    if _tracing() or _transforming():
         return True
     if torch.is_grad_enabled():
         for argument in arguments:
@@ -60,7 +64,7 @@ def operator(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callabl
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            return dispatched(*arguments) if _needs_dispatcher(arguments) else function(*arguments)
+            return dispatched(*arguments) if needs_dispatcher(arguments) else function(*arguments)
 
         return cast(Function, call)
 

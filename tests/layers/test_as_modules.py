@@ -53,6 +53,24 @@ def test_operators_pass_opcheck(machine, kind):
 
 
 @on(ONE_OF_EACH)
+@pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace", "ignore:.*batching rule"
+)
+@pytest.mark.parametrize("transform", ["trace", "vmap", "functionalize"])
+def test_tracing_and_transforms_see_the_kernels(machine, kind, transform):
+    made = subject(kind, machine.device)
+    example, x = made.inputs(2), made.inputs(2)
+    with machine.running():
+        for warm_up in (example, example[0]) * 2:  # Such calls are replayed from now on.
+            made.layer(warm_up)
+        if transform == "trace":
+            transformed = torch.jit.trace(made.layer, example, check_trace=False)
+        else:
+            transformed = getattr(torch.func, transform)(made.layer)
+        made.check(transformed(x), x)
+
+
+@on(ONE_OF_EACH)
 def test_forward_works_in_grad_mode_and_backward_raises(machine, kind):
     made = subject(kind, machine.device)
     x = made.inputs(2)
