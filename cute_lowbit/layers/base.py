@@ -1,5 +1,6 @@
 """What the layers share: private buffers behind a `state_dict` of the constructor's tensors."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from cute_lowbit.runtime.devices import check_backend
 
 class PackedLinear(torch.nn.Module, ABC):
     """A linear layer over packed weights, for inference."""
+
+    _weights: torch.Tensor
 
     def __init__(self, in_features: int, out_features: int, backend: str) -> None:
         super().__init__()
@@ -81,6 +84,12 @@ class PackedLinear(torch.nn.Module, ABC):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self._export().items()})
 
+    def _export_shapes(self) -> dict[str, torch.Tensor]:
+        """`_export` on the meta device. It reads no buffer, and so works after `to_empty`."""
+        shell = copy.copy(self)
+        shell._buffers = {name: None if b is None else b.to("meta") for name, b in self._buffers.items()}
+        return shell._export()
+
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
@@ -91,10 +100,12 @@ class PackedLinear(torch.nn.Module, ABC):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        tensors = self._export()
         given = {
             key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
         }
+        tensors = self._export_shapes()
+        if not given.keys() >= tensors.keys():
+            tensors = self._export()
         missing_keys += [prefix + name for name in tensors if name not in given]
         unexpected_keys += [
             prefix + n for n in given if n not in tensors and n.partition(".")[0] not in self._modules
@@ -109,7 +120,7 @@ class PackedLinear(torch.nn.Module, ABC):
                     f"{prefix}{name} is {new.dtype} {list(new.shape)}; wanted {old.dtype} {list(old.shape)}"
                 )
                 return
-            tensors[name] = new if assign else new.to(old.device)
+            tensors[name] = new if assign else new.to(self._weights.device)
         if tensors.keys() & given.keys():
             self._hold(**tensors)
 

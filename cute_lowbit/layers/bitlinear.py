@@ -21,7 +21,6 @@ class BitLinear(PackedLinear):
     `segments` (widths along N), or else 1 or N scales. `norm` is applied to the input first.
     """
 
-    _weights: torch.Tensor
     _scales: torch.Tensor
     _bias: torch.Tensor | None
     _quantises_in_fp32 = False  # Even bf16 input, as some checkpoints were trained to.

@@ -20,7 +20,6 @@ class GPTQLinear(PackedLinear):
     inputs in any order and in groups of any size, empty ones included.
     """
 
-    _weights: torch.Tensor
     _x_map: torch.Tensor | None
     _set_groups: torch.Tensor
     # The groups that no input belongs to, as in a row shard. Only `_export` needs them.

@@ -24,7 +24,6 @@ class TrellisLinear(PackedLinear):
     codebook. With `rcp` 1 the input's transform, and with 2 the output's, is `tp_rank` smaller ones.
     """
 
-    _weights: torch.Tensor
     _tlut: torch.Tensor | None
     _su: torch.Tensor
     _sv: torch.Tensor

@@ -138,6 +138,19 @@ def test_state_dict_mirrors_the_constructor_and_loads_into_another_layer(kind):
         other.layer.load_state_dict({**state, "bias": state["bias"][1:]})
 
 
+def test_loading_reads_the_old_buffers_only_for_what_is_missing(kind):
+    made, other = subject(kind), subject(kind)
+    for buffer in other.layer.to_empty(device="cpu").buffers():
+        buffer.fill_(torch.nan if buffer.is_floating_point() else torch.iinfo(buffer.dtype).max)
+    other.layer.load_state_dict(made.layer.state_dict())
+    x = made.inputs(3)
+    made.check(other.layer(x), x)
+    bias = made.arguments["bias"] + 1
+    other.layer.load_state_dict({"bias": bias}, strict=False)
+    for name, tensor in other.layer.state_dict().items():
+        assert_same_bits(tensor, {**made.arguments, "bias": bias}[name])
+
+
 def test_casts_and_copies_change_no_number(kind):
     made = subject(kind)
     layer = pickle.loads(pickle.dumps(copy.deepcopy(made.layer.bfloat16().half().double())))
