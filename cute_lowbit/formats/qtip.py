@@ -156,9 +156,9 @@ def late_start(state_bits: int) -> int:
 def decode_compressed(words: torch.Tensor, lut: torch.Tensor, bits: int, n: int, k: int) -> torch.Tensor:
     """The original's function of that name. `lut` has a row of weights for every state."""
     state_bits, stride = len(lut).bit_length() - 1, bits * lut.shape[1]
-    return torch.cat(
-        [
-            kernel_order(lut[states(band, state_bits, stride, late_start(state_bits))])
-            for band in bands(kernel_strings(words, bits, n, k), TILE * k)
-        ]
-    )
+    parts = [
+        kernel_order(lut[states(band, state_bits, stride, late_start(state_bits))])
+        for band in bands(kernel_strings(words, bits, n, k), TILE * k)
+    ]
+    with torch.autocast("cpu", enabled=False):  # Its `cat` refuses the other 16-bit float.
+        return torch.cat(parts)

@@ -41,7 +41,8 @@ class PackedLinear(torch.nn.Module, ABC):
         """
         from cute_lowbit.layers.sharding import shard  # It imports the subclasses.
 
-        return shard(self, kind, rank, world_size, group)
+        with torch.autocast("cpu", enabled=False):  # Its `cat` refuses the other 16-bit float.
+            return shard(self, kind, rank, world_size, group)
 
     def _hold(self, **tensors: torch.Tensor | None) -> None:
         """Repack and keep. Old buffers are reused where they fit, so that captured graphs stay valid."""

@@ -7,7 +7,7 @@ import torch
 from cute_lowbit import decode_compressed
 from tests.support import machines, trellis
 from tests.support.compare import assert_same_bits
-from tests.support.machines import GPU, ONE_OF_EACH, gpu_only, on
+from tests.support.machines import GPU, ONE_OF_EACH, REFERENCE, gpu_only, on
 
 
 def problem(bits, log_count, m, k, dtype=torch.float16, length=16):
@@ -24,6 +24,12 @@ def assert_decodes(machine, sizes, words, lut, want, **simulation):
     assert got.dtype == lut.dtype
     assert_same_bits(got.view(torch.uint8), want)
     return run
+
+
+@on(REFERENCE)
+def test_autocast_changes_no_bit(machine):
+    with torch.autocast("cpu"):
+        assert_decodes(machine, *problem(2, 1, 32, 32))
 
 
 @on(ONE_OF_EACH)

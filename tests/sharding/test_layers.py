@@ -22,6 +22,13 @@ def test_bitnet_columns_split_each_segment(segments):
         assert_same_bits(layer.shard("column", rank, 4)(x), mine)
 
 
+def test_autocast_changes_no_shard():
+    made = grouped.checkpoint(32, 128, bias=True)
+    with torch.autocast("cpu"):
+        half = made.layer().shard("column", 1, 2)
+    assert_same_bits(half.dequantize(), made.weights(torch.float16).T[16:])
+
+
 def test_bitnet_rows_hold_the_bias_once():
     layer = BitLinear.from_float(torch.randn(20, 72), torch.randn(20))
     parts = [layer.shard("row", rank, 3) for rank in range(3)]
