@@ -34,6 +34,11 @@ def shared_room(most_for_one: int, blocks: int) -> int:
     return (most_for_one + 1024) // blocks - 1024
 
 
+def crowding_bytes(most_for_one: int, blocks: int) -> int:
+    """The shared memory to ask for, so that no more than so many blocks fit on an SM."""
+    return shared_room(most_for_one, blocks + 1) + 1024
+
+
 def unit_x_bytes(encoding: Encoding) -> int:
     """One token's activations for one unit of weights."""
     return UNIT_K * encoding.operand.itemsize

@@ -67,8 +67,8 @@ class WgmmaGemm(Gemm):
             (64, tile.tokens),
             warpgroup.OperandSource.RMEM,
         )
-        # TMA takes four times as long to pad a row as to fetch one.
         resident_blocks = placement.sm_count * tile.blocks_per_sm(self.encoding)
+        # Tiles overlap, since TMA takes four times as long to pad a row as to fetch one.
         schedule = Schedule.over(self, problem, resident_blocks, overlap=True)
         self.kernel(problem, schedule, self.feed.describe(problem), mma).launch(
             grid=[schedule.workers * tile.split],

@@ -48,17 +48,14 @@ def _output_runs(layer: Any) -> list[int]:
 
 def row_shard(layer: Any, inputs: range, group: Any) -> Any:
     """Without a group the caller adds up the outputs. Either way the bias counts once."""
-    if isinstance(layer, BitLinear):
-        if group is not None:
-            return TernaryRowShard(layer, inputs, group)
-        if layer.norm is not None and len(inputs) < layer.in_features:
-            raise ValueError(
-                "group is None; a row shard needs one, since the layer's norm spans all its inputs"
-            )
-        part = parts.take_rows(layer, inputs, inputs.start == 0)
-        part.norm = layer.norm
-        return part
+    if isinstance(layer, BitLinear) and group is not None:
+        return TernaryRowShard(layer, inputs, group)
+    norm = layer.norm if isinstance(layer, BitLinear) else None
+    if norm is not None and len(inputs) < layer.in_features:
+        raise ValueError("group is None; a row shard needs one, since the layer's norm spans all its inputs")
     part = parts.take_rows(layer, inputs, inputs.start == 0)
+    if norm is not None:
+        part.norm = norm
     return part if group is None else RowShard(part, group)
 
 

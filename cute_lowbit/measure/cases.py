@@ -13,9 +13,8 @@ from cute_lowbit.measure.timing import Call, copies_needed
 from cute_lowbit.runtime import settings
 
 OURS = "cute_lowbit"
-PLAIN = (
-    f"{OURS}:plain"  # The operation that another varies, timed in the same cell and so at the same clocks.
-)
+PLAIN = f"{OURS}:plain"
+"""The operation that another varies, timed in the same cell and so at the same clocks."""
 FLOOR = "floor"
 DSL_BACKENDS = ("mma", "wgmma", "tcgen05")
 BACKENDS = ("wmma", *DSL_BACKENDS)

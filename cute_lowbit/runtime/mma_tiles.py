@@ -3,7 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
-from cute_lowbit.kernels.geometry import REGISTER_FILE, STREAMED_TOKENS, WARP, MmaTile, ceil_div, shared_room
+from cute_lowbit.kernels.geometry import (
+    REGISTER_FILE,
+    STREAMED_TOKENS,
+    WARP,
+    MmaTile,
+    ceil_div,
+    crowding_bytes,
+    shared_room,
+)
 from cute_lowbit.runtime.devices import Device
 
 _MOST_ROWS, _MOST_PARTS, _MOST_STAGES, _MOST_UNROLLED_UNITS = 16, 8, 8, 16
@@ -62,7 +70,7 @@ def _whole(device: Device, encoding: Encoding, rows: int, units: int, blocks: in
     )
     if parts and (depth := ceil_div(units, parts)) * row_tiles <= _MOST_UNROLLED_UNITS:
         # With room for more, a kernel's own blocks would pile up on some SMs.
-        least_bytes = shared_room(device.shared_bytes, blocks + 1) + 1024
+        least_bytes = crowding_bytes(device.shared_bytes, blocks)
         yield MmaTile(1, row_tiles, row_warps, ceil_div(units, depth), depth, 1, blocks, least_bytes)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from cute_lowbit.formats.encoding import UNIT_ROWS
-from cute_lowbit.kernels.geometry import ABSENT, BF16, FP16, FP32, shared_room
+from cute_lowbit.kernels.geometry import ABSENT, BF16, FP16, FP32, crowding_bytes
 from cute_lowbit.runtime import settings
 from cute_lowbit.runtime.devices import Device
 
@@ -42,5 +42,5 @@ def scalars(
         int(settled),
         device.sm_count,
         int(settings.dependent_launch),
-        shared_room(device.shared_bytes, 2) + 1024 if alone else 0,
+        crowding_bytes(device.shared_bytes, 1) if alone else 0,
     )

@@ -55,12 +55,11 @@ def _grouped_rows(layer: GPTQLinear, inputs: range, with_bias: bool) -> GPTQLine
 
 @join_alike.register
 def _join_grouped(first: GPTQLinear, layers: Sequence[GPTQLinear]) -> GPTQLinear | None:
+    kinds = {(layer._config, layer._idle_scales.dtype, layer._group_count) for layer in layers}
+    g_idx = first._input_groups()
+    if len(kinds) > 1 or not all(layer._input_groups().equal(g_idx) for layer in layers[1:]):
+        return None
     states = [layer.state_dict() for layer in layers]
-    g_idx, scales = first._input_groups(), states[0]["scales"]
-    for layer, state in zip(layers, states, strict=True):
-        same_kind = layer._config == first._config and state["scales"].dtype == scales.dtype
-        if not (same_kind and len(state["scales"]) == len(scales) and layer._input_groups().equal(g_idx)):
-            return None
     tensors = {name: torch.cat([s[name] for s in states], 1) for name in ("qweight", "qzeros", "scales")}
     bias = joined_biases([state.get("bias") for state in states], layers)
     return _grouped_like(first, {**tensors, "g_idx": g_idx, "bias": bias})
