@@ -6,12 +6,13 @@ of a split K meet, in a fixed order.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
+from cute_lowbit.formats.encoding import UNIT_ROWS
 from cute_lowbit.kernels import geometry, ptx
 from cute_lowbit.kernels.gemm import Gemm, Problem
 from cute_lowbit.kernels.geometry import ABSENT, BF16, FP16, FP32, ceil_div
@@ -19,6 +20,13 @@ from cute_lowbit.kernels.geometry import ABSENT, BF16, FP16, FP32, ceil_div
 _OUT, _TOKEN_SCALES, _FEATURE_SCALES, _BIAS = range(4)
 # Within these bounds no step of the short division overflows or loses bits to underflow.
 _TAME_SCALES = (2.0**-60, 2.0**60)
+
+
+class Outlet(NamedTuple):
+    """An epilogue's shared memory."""
+
+    staging: Int32
+    side: Int32
 
 
 def _dtype(problem: Problem, which: int) -> Int32:
@@ -132,9 +140,14 @@ class Epilogue:
             )
             ptx.store("shared", self.divisors(side, index), [divisor, reciprocal], when=index < self.tokens)
 
-    def stage(self, corner: Int32, lane: Int32, sums: Sequence[Any], tokens: int = 8) -> None:
-        """Put the first `tokens` of a 16 x 8 accumulator fragment at its `corner` in the staged patch."""
-        token = 2 * (lane & 3)
+    def stage(self, corner: Int32, lane: Int32, sums: Sequence[Sequence[Sequence[Any]]]) -> None:
+        """Put a warp's [16 features][8 tokens][4 sums] at their `corner` in the staged patch."""
+        for row, fragments in enumerate(sums):
+            for group, fragment in enumerate(fragments):
+                self._stage_fragment(corner + (8 * group * self.pitch + 4 * UNIT_ROWS * row), lane, fragment)
+
+    def _stage_fragment(self, corner: Int32, lane: Int32, sums: Sequence[Any]) -> None:
+        token, tokens = 2 * (lane & 3), min(self.tokens, 8)
         address = corner + token * self.pitch + (lane & 28)
         for index, value in enumerate(sums):
             if index % 2 < tokens:

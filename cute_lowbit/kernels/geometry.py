@@ -14,6 +14,8 @@ PRODUCER_REGISTERS = 24
 LARGEST_SHARED_BYTES = 227 * 1024
 STREAMED_TOKENS = 16
 """Up to here a product is a matter of reading the weights."""
+STRIP_TOKENS = 16
+"""The fewest that TMA fetches at a time. With less than 2 KiB to a box it is slow."""
 BARRIER_BYTES = 256
 """Room for a pipeline's mbarriers."""
 
@@ -80,6 +82,8 @@ class MmaTile(NamedTuple):
     """How many should fit on an SM, which caps their registers."""
     least_bytes: int = 0
     """Of shared memory to ask for, so that no more than that fit."""
+    folds_steps: bool = False
+    """For one token: whether to spend registers on half as many reads of x."""
 
     @property
     def features(self) -> int:
@@ -116,7 +120,7 @@ class WgmmaTile(NamedTuple):
     """Units of K per stage."""
     stages: int
     split: int
-    """Blocks of a cluster that share K. With 1, blocks are persistent instead."""
+    """Blocks of a cluster that share K, for one row tile. With 1, blocks are persistent instead."""
 
     @property
     def group_features(self) -> int:
@@ -127,11 +131,24 @@ class WgmmaTile(NamedTuple):
         return self.group_features * self.warpgroups
 
     @property
+    def share(self) -> int:
+        """The most tokens that one block finishes."""
+        return 16 * ceil_div(self.tokens, 16 * self.split)
+
+    @property
     def round_tokens(self) -> int:
-        """Tokens whose sums are staged at once. A split tile takes the idle pipeline's memory for all."""
-        if self.split > 1:
-            return self.tokens
-        return 32 if self.tokens % 32 == 0 and self.row_tiles == 1 else 16
+        """Tokens whose sums are staged at once."""
+        return 32 if self.share % 32 == 0 and self.row_tiles == 1 else 16
+
+    def reads_ahead(self, encoding: Encoding) -> bool:
+        """Narrow MMAs don't hide the wait for a unit if it has few of them, or if look-ups queue with it."""
+        waits = encoding.operand.itemsize == 1 or (encoding.table_bytes > 0 and self.warpgroups > 1)
+        return waits and self.row_tiles * self.tokens * self.warpgroups < 192 and self.stages > 2
+
+    def batches_in_flight(self, encoding: Encoding) -> int:
+        """Fewer than a unit has, or a batch would be decoded into registers that are still being read."""
+        small = self.row_tiles == 1 and self.tokens <= 128
+        return 2 if small and encoding.operand.itemsize == 2 and not self.reads_ahead(encoding) else 1
 
     def x_bytes(self, encoding: Encoding) -> int:
         return self.tokens * self.depth * unit_x_bytes(encoding)
@@ -140,25 +157,33 @@ class WgmmaTile(NamedTuple):
         """Each unit of K is a TMA box, which has to start on a line."""
         return self.depth * _whole_lines(self.features // UNIT_ROWS * encoding.unit_bytes)
 
+    def stage_bytes(self, encoding: Encoding) -> int:
+        return self.x_bytes(encoding) + self.weight_bytes(encoding)
+
     def staging_bytes(self) -> int:
-        if self.split > 1:
-            return self.tokens * staging_pitch(self.group_features)
         return round_bytes(self.round_tokens, self.group_features)
 
+    def inbox_bytes(self) -> int:
+        """For the other blocks' sums."""
+        return 4 * (self.split - 1) * self.share * self.features
+
     def work_bytes(self, encoding: Encoding) -> int:
-        """The pipeline and the staged sums."""
-        ring = self.stages * (self.x_bytes(encoding) + self.weight_bytes(encoding))
-        staging = self.warpgroups * self.staging_bytes()
-        return max(ring, staging) if self.split > 1 else ring + staging
+        """The pipeline, the inbox and the staged sums."""
+        ring = self.stages * self.stage_bytes(encoding)
+        return ring + self.inbox_bytes() + self.warpgroups * self.staging_bytes()
 
     def shared_bytes(self, encoding: Encoding) -> int:
-        sides = self.warpgroups * side_bytes(self.tokens, self.group_features)
+        sides = self.warpgroups * side_bytes(self.share, self.group_features)
         return encoding.table_bytes + self.work_bytes(encoding) + sides + BARRIER_BYTES
 
     def blocks_per_sm(self, encoding: Encoding) -> int:
         """Only blocks of one warpgroup have registers enough to share an SM."""
         fits_twice = self.shared_bytes(encoding) <= shared_room(LARGEST_SHARED_BYTES, 2)
         return 2 if fits_twice and self.warpgroups == 1 and self.registers_needed(encoding) <= 160 else 1
+
+    def usable_sms(self, sm_count: int) -> int:
+        """A cluster lies within one GPC, which leaves some SMs over."""
+        return sm_count if self.split <= 2 else ceil_div(8 * sm_count, 9)
 
     def registers_needed(self, encoding: Encoding) -> int:
         """By a consumer thread: for sums, fragments and the decoder, and for the epilogue."""

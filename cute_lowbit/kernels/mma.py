@@ -9,6 +9,8 @@ filled by `cp.async`, and meet the other parts only in the epilogue. Two kinds o
 """
 
 import math
+from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import cutlass
@@ -20,10 +22,13 @@ from cute_lowbit.formats.encoding import UNIT_ROWS, Encoding
 from cute_lowbit.kernels import dependent, geometry, ptx
 from cute_lowbit.kernels.epilogue import Epilogue
 from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, shared_base
-from cute_lowbit.kernels.geometry import SWIZZLE_BYTES, WARP, MmaTile, ceil_div
+from cute_lowbit.kernels.geometry import STEP_BYTES, SWIZZLE_BYTES, WARP, MmaTile, ceil_div
 from cute_lowbit.kernels.pipeline import barrier_at
 
 _COPY_BYTES = 16
+
+_Operands = Iterator[tuple[int, dict[int, list[Int32]]]]
+"""Each step of a unit, with its activations for each group of sums."""
 
 
 class _Warp(NamedTuple):
@@ -45,7 +50,7 @@ class MmaGemm(Gemm):
         super().__init__(encoding, tile)
         self.epilogue = Epilogue(self, tile.threads, tile.tokens, tile.features, tile.tokens)
         self.streaming = tile.tokens <= geometry.STREAMED_TOKENS
-        self.token_groups = ceil_div(tile.tokens, 8)
+        self.token_groups = ceil_div(tile.tokens, 8) + tile.folds_steps
         self.run_bytes = tile.depth * encoding.unit_bytes
         self.x_run_bytes = tile.depth * self.unit_x_bytes
         self.slot_bytes = tile.slot_bytes(encoding)
@@ -123,8 +128,10 @@ class MmaGemm(Gemm):
             sums = self._multiply(sums, problem, warp, table)
             cute.arch.cp_async_wait_group(0)
 
+        if cutlass.const_expr(self.tile.folds_steps):
+            sums = [[[left[0] + right[1], left[1], left[2] + right[3], left[3]]] for left, right in sums]
         self._sync_part(warp)
-        self._stage(sums, warp.ring, warp)
+        self.epilogue.stage(warp.ring + warp.row * (4 * UNIT_ROWS * tile.row_tiles), warp.lane, sums)
         cute.arch.sync_threads()
         parts = [work + part * self.part_bytes for part in range(tile.k_warps)]
         self.epilogue.drain(
@@ -176,28 +183,45 @@ class MmaGemm(Gemm):
     def _multiply_stage(self, sums: list, warp: _Warp, slot: Int32, table: Int32) -> list:
         tile = self.tile
         sums = [list(groups) for groups in sums]
-        # Lanes past the last token read that token again, which keeps stale memory out of the sums.
-        tokens = [
-            cutlass.min(8 * group + (warp.lane & 7), warp.tokens - 1) for group in range(self.token_groups)
-        ]
-        x_rows = [[slot + self._x_place(t, piece + (warp.lane >> 3)) for t in tokens] for piece in (0, 4)]
+        operands = self._folded_operands if tile.folds_steps else self._operands
         weights = slot + warp.row * (tile.row_tiles * self.run_bytes)
         for unit in range(tile.depth):
             offsets = [
                 row * self.run_bytes + unit * self.encoding.unit_bytes for row in range(tile.row_tiles)
             ]
             loaded = [self.decoder.load(weights + offset, warp.lane, table) for offset in offsets]
-            for step in range(0, self.unit_steps, 2):
-                line = unit * self.unit_x_bytes + step // 4 * SWIZZLE_BYTES
-                x_pairs = [ptx.load_matrices(row + line) for row in x_rows[step // 2 % 2]]
-                for half in range(2):
-                    for words, groups in zip(loaded, sums, strict=True):
-                        fragment = self.decoder.fragment(words, step + half)
-                        for group, x in enumerate(x_pairs):
-                            groups[group] = ptx.mma(
-                                self.operand, fragment, x[2 * half : 2 * half + 2], groups[group]
-                            )
+            for step, x_groups in operands(warp, slot, unit):
+                for words, groups in zip(loaded, sums, strict=True):
+                    fragment = self.decoder.fragment(words, step)
+                    for group, x in x_groups.items():
+                        groups[group] = ptx.mma(self.operand, fragment, x, groups[group])
         return sums
+
+    def _operands(self, warp: _Warp, slot: Int32, unit: int) -> _Operands:
+        # Lanes past the last token read that token again, which keeps stale memory out of the sums.
+        tokens = [
+            cutlass.min(8 * group + (warp.lane & 7), warp.tokens - 1) for group in range(self.token_groups)
+        ]
+        for step in range(0, self.unit_steps, 2):
+            line, piece = (
+                unit * self.unit_x_bytes + step // 4 * SWIZZLE_BYTES,
+                step % 4 * 2 + (warp.lane >> 3),
+            )
+            pairs = [ptx.load_matrices(slot + self._x_place(token, piece) + line) for token in tokens]
+            for half in range(2):
+                yield step + half, {group: x[2 * half : 2 * half + 2] for group, x in enumerate(pairs)}
+
+    def _folded_operands(self, warp: _Warp, slot: Int32, unit: int) -> _Operands:
+        """One token leaves seven columns idle, so the second takes the inputs of two steps further on.
+
+        That halves the reads of x. The first group of sums is right in its first column only, and the second
+        in its second.
+        """
+        row = slot + self._x_place(Int32(0), (warp.lane >> 3) + 4 * (warp.lane & 1))
+        for step in range(0, self.unit_steps, 4):
+            x = ptx.load_matrices(row + (unit * self.unit_x_bytes + step * STEP_BYTES))
+            for half, column in product(range(2), range(2)):
+                yield step + 2 * column + half, {column: x[2 * half : 2 * half + 2]}
 
     @cute.jit
     def _copy_weights_in_bulk(self, problem: Problem, warp: _Warp, barrier: Int32) -> None:
@@ -271,11 +295,3 @@ class MmaGemm(Gemm):
             cute.arch.sync_warp()
         else:
             cute.arch.barrier(barrier_id=1 + warp.part, number_of_threads=WARP * self.tile.row_warps)
-
-    def _stage(self, sums: list, patch: Int32, warp: _Warp) -> None:
-        row_bytes = 4 * UNIT_ROWS
-        patch += warp.row * (self.tile.row_tiles * row_bytes)
-        for row, groups in enumerate(sums):
-            for group, fragment in enumerate(groups):
-                corner = patch + (8 * group * self.epilogue.pitch + row * row_bytes)
-                self.epilogue.stage(corner, warp.lane, fragment, min(self.tile.tokens, 8))

@@ -152,6 +152,12 @@ def copy_bulk(target: Int32, source: Int64, size: Int32, barrier: Int32) -> None
     emit(f"{opcode} [$0], [$1], $2, [$3]", [], target, source, size, barrier)
 
 
+def send(target: Int32, words: Sequence[Any], barrier: Int32, when: Boolean | None = None) -> None:
+    """Start storing four words in a block of the cluster, where they count towards an mbarrier."""
+    opcode = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+    emit(f"{opcode} [$0], {registers(1, 4)}, [$5]", [], target, *words, barrier, when=when)
+
+
 def mma(operand: type, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Any]) -> list[Any]:
     """One warp-wide 16 x 8 product over 32 bytes of K, added to `sums`."""
     if operand is cutlass.Int8:

@@ -19,10 +19,12 @@ from cutlass import Boolean, Int32
 
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 from cute_lowbit.kernels import dependent, geometry, ptx, tensor_memory
-from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, shared_base
+from cute_lowbit.kernels.epilogue import Outlet
+from cute_lowbit.kernels.feed import Maps, TmaFeed
+from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, held_shared_base, shared_base
 from cute_lowbit.kernels.geometry import STEP_BYTES, WARP, WARPGROUP
-from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule, TmaFeed, barrier_at
-from cute_lowbit.kernels.tcgen05_epilogue import Outlet, TensorMemoryEpilogue
+from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule, barrier_at
+from cute_lowbit.kernels.tcgen05_epilogue import TensorMemoryEpilogue
 from cute_lowbit.kernels.tcgen05_geometry import (
     BARRIER_PAIR_BYTES,
     CELL_BYTES,
@@ -79,7 +81,7 @@ class Tcgen05Gemm(Gemm):
         )
 
     @cute.kernel
-    def kernel(self, problem: Problem, schedule: Schedule, maps: tuple) -> None:
+    def kernel(self, problem: Problem, schedule: Schedule, maps: Maps) -> None:
         thread = Int32(cute.arch.thread_idx()[0])
         warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
         rings, outlet, allocation = self._divide_shared_memory()
@@ -87,9 +89,9 @@ class Tcgen05Gemm(Gemm):
         schedule = schedule._replace(workers=cutlass.max(schedule.workers, 1))
 
         if warp == self.weight_warp:
-            self.feed.set_up(rings.weights, maps[:1], releases=self.decode_warps)
+            self.feed.set_up(rings.weights, (maps.weights,), fillers=1, releases=self.decode_warps)
         elif warp == self.x_warp:
-            self.feed.set_up(rings.activations, maps[1:], releases=1)
+            self.feed.set_up(rings.activations, (maps.x, maps.x_strips), fillers=1, releases=1)
         elif warp == self.mma_warp:
             self._set_up_tensor_memory(rings, allocation)
         cute.arch.sync_threads()
@@ -114,7 +116,7 @@ class Tcgen05Gemm(Gemm):
     def _divide_shared_memory(self) -> tuple[_Rings, Outlet, Int32]:
         """The decoder's table comes first, and the word that `allocate` writes comes last."""
         tile = self.tile
-        work = shared_base() + self.encoding.table_bytes
+        work = held_shared_base() + self.encoding.table_bytes
         side = work + tile.work_bytes(self.encoding)
         starts = [side + geometry.side_bytes(tile.tokens, LANES)]
         for slots in (tile.stages, tile.stages, self.slots, tile.accumulators):

@@ -11,7 +11,7 @@ from cutlass import Int32
 
 from cute_lowbit.formats.encoding import UNIT_ROWS
 from cute_lowbit.kernels import dependent, ptx, tensor_memory
-from cute_lowbit.kernels.epilogue import Epilogue
+from cute_lowbit.kernels.epilogue import Epilogue, Outlet
 from cute_lowbit.kernels.gemm import Gemm, Problem
 from cute_lowbit.kernels.geometry import WARP, WARPGROUP
 from cute_lowbit.kernels.pipeline import Cursor, Schedule
@@ -20,13 +20,6 @@ from cute_lowbit.kernels.tcgen05_geometry import LANES, ROUND_TOKENS
 from cute_lowbit.kernels.tensor_memory import Barriers, at_lane
 
 _BARRIER = 1
-
-
-class Outlet(NamedTuple):
-    """The epilogue's shared memory."""
-
-    staging: Int32
-    side: Int32
 
 
 class _Job(NamedTuple):
@@ -71,11 +64,12 @@ class TensorMemoryEpilogue:
             self.epilogue.publish(problem, self.epilogue.fetch(problem, thread, *corner), outlet.side, thread)
             if cutlass.const_expr(tile.split == 1):
                 _sync()
+                fits = [Rounds.suffice(way, problem, outlet.side, thread) for way in self.rounds]
             address = memory + cursor.slot * tile.tokens + at_lane(thread & -WARP)
             job = _Job(thread, outlet, address, corner, self._tokens_inside(problem, corner))
             tensor_memory.await_signal(sums.full, cursor.slot, cursor.phase)
             if cutlass.const_expr(tile.split == 1):
-                self._finish(self.rounds, problem, job)
+                self._finish(self.rounds, fits, problem, job)
             else:
                 self._stage_all(job)
             tensor_memory.signal(sums.free, cursor.slot)
@@ -107,21 +101,17 @@ class TensorMemoryEpilogue:
         return fragments
 
     def _stage_round(self, job: _Job, start: Int32, staging: Int32) -> None:
-        patch = staging + 4 * (job.thread & -WARP)
-        for row, fragments in enumerate(self._load_round(job, start)):
-            for group, fragment in enumerate(fragments):
-                corner = patch + (8 * group * self.epilogue.pitch + 4 * UNIT_ROWS * row)
-                self.epilogue.stage(corner, job.thread & 31, fragment)
+        self.epilogue.stage(staging + 4 * (job.thread & -WARP), job.thread & 31, self._load_round(job, start))
 
     @cute.jit
-    def _finish(self, ways: cutlass.Constexpr, problem: Problem, job: _Job) -> None:
-        """By the first of the short `ways` that will do."""
+    def _finish(self, ways: cutlass.Constexpr, fits: list, problem: Problem, job: _Job) -> None:
+        """By the first of the short `ways` that fits."""
         if cutlass.const_expr(not ways):
             self._finish_staged(problem, job)
-        elif Rounds.suffice(ways[0], problem, job.outlet.side, job.thread):
+        elif fits[0]:
             self._finish_in_registers(ways[0], problem, job)
         else:
-            self._finish(ways[1:], problem, job)
+            self._finish(ways[1:], fits[1:], problem, job)
 
     @cute.jit
     def _finish_in_registers(self, rounds: cutlass.Constexpr, problem: Problem, job: _Job) -> None:

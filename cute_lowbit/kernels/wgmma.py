@@ -10,20 +10,29 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Int32
+from cutlass import Boolean, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from cute_lowbit.formats.encoding import UNIT_ROWS, Encoding
-from cute_lowbit.kernels import dependent, geometry, ptx
-from cute_lowbit.kernels.epilogue import Epilogue
-from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, shared_base
-from cute_lowbit.kernels.geometry import PRODUCER_REGISTERS, REGISTER_FILE, WARP, WARPGROUP, WgmmaTile
-from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule, TmaFeed
+from cute_lowbit.kernels import dependent, geometry
+from cute_lowbit.kernels.epilogue import Epilogue, Outlet
+from cute_lowbit.kernels.exchange import Exchange, Inbox
+from cute_lowbit.kernels.feed import Maps, TmaFeed
+from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, held_shared_base, shared_base
+from cute_lowbit.kernels.geometry import (
+    LARGEST_SHARED_BYTES,
+    PRODUCER_REGISTERS,
+    REGISTER_FILE,
+    WARP,
+    WARPGROUP,
+    WgmmaTile,
+)
+from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule
 from cute_lowbit.kernels.rounds import Rounds
 
-_CONSUMER_BARRIER = 8
-_BATCH_STEPS = 2
+_TABLE_BARRIER = 8
+_BATCH_STEPS, _STEPS_AHEAD = 2, 4
 
 
 class _Consumer(NamedTuple):
@@ -32,20 +41,19 @@ class _Consumer(NamedTuple):
     thread: Int32
     """Its index in the warpgroup."""
     group: Int32
-    table: Int32
-    side: Int32
-    staging: Int32
+    outlet: Outlet
+    inbox: Inbox
 
 
 class WgmmaGemm(Gemm):
     def __init__(self, encoding: Encoding, tile: WgmmaTile) -> None:
         super().__init__(encoding, tile)
         self.feed = TmaFeed(self)
-        self.epilogue = Epilogue(
-            self, WARPGROUP, tile.tokens, tile.group_features, tile.round_tokens, tile.split
-        )
+        self.epilogue = Epilogue(self, WARPGROUP, tile.share, tile.group_features, tile.round_tokens)
+        self.exchange = Exchange(self)
         self.rounds = Rounds.for_each_output(self, self.epilogue, tile.round_tokens)
         self.consumer_threads = WARPGROUP * tile.warpgroups
+        self.reads_ahead, self.in_flight = tile.reads_ahead(encoding), tile.batches_in_flight(encoding)
         self.shared_bytes = tile.shared_bytes(encoding)
         # Large accumulators need the producers' registers, which only a whole warpgroup can give up.
         even_share = REGISTER_FILE // (self.consumer_threads + WARPGROUP)
@@ -68,34 +76,39 @@ class WgmmaGemm(Gemm):
             warpgroup.OperandSource.RMEM,
         )
         resident_blocks = placement.sm_count * tile.blocks_per_sm(self.encoding)
-        # Tiles overlap, since TMA takes four times as long to pad a row as to fetch one.
+        # A ragged last tile would take as long as a whole one, and its padding longer.
         schedule = Schedule.over(self, problem, resident_blocks, overlap=True)
+        blocks, shared_bytes = schedule.workers * tile.split, Int32(self.shared_bytes)
+        # With room for two, blocks would double up on some SMs while others stand idle.
+        if blocks <= self.tile.usable_sms(placement.sm_count):
+            shared_bytes = Int32(max(self.shared_bytes, geometry.crowding_bytes(LARGEST_SHARED_BYTES, 1)))
         self.kernel(problem, schedule, self.feed.describe(problem), mma).launch(
-            grid=[schedule.workers * tile.split],
+            grid=[blocks],
             block=[self.threads],
             cluster=[tile.split, 1, 1] if tile.split > 1 else None,
-            smem=self.shared_bytes,
+            smem=shared_bytes,
             stream=stream,
             min_blocks_per_mp=tile.blocks_per_sm(self.encoding),
             **dependent.launch_options(placement.dependent_launch),
         )
 
     @cute.kernel
-    def kernel(self, problem: Problem, schedule: Schedule, maps: tuple, mma: cute.TiledMma) -> None:
+    def kernel(self, problem: Problem, schedule: Schedule, maps: Maps, mma: cute.TiledMma) -> None:
         tile = self.tile
         thread = Int32(cute.arch.thread_idx()[0])
         warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
-        work = shared_base() + self.encoding.table_bytes
-        sides = work + tile.work_bytes(self.encoding)
-        side_bytes = geometry.side_bytes(tile.tokens, tile.group_features)
-        ring = Ring.at(self, work, sides + tile.warpgroups * side_bytes)
+        ring, me = self._divide_shared_memory(thread, warp >> 2)
         # A step of unknown sign would have every loop over tiles compiled for both directions.
         schedule = schedule._replace(workers=cutlass.max(schedule.workers, 1))
 
         dependent.admit_next()
         if warp == 0:
-            self.feed.set_up(ring, maps, releases=4 * tile.warpgroups)
+            self.feed.set_up(ring, maps, fillers=2, releases=4 * tile.warpgroups)
+        if cutlass.const_expr(tile.split > 1):
+            self.exchange.set_up(me.inbox, thread)
         cute.arch.sync_threads()
+        if cutlass.const_expr(tile.split > 1):
+            self.exchange.await_others()
 
         if warp >= 4 * tile.warpgroups:
             if cutlass.const_expr(self.moves_registers):
@@ -104,97 +117,128 @@ class WgmmaGemm(Gemm):
         else:
             if cutlass.const_expr(self.moves_registers):
                 cute.arch.setmaxregister_increase(self.consumer_registers)
-            group = warp >> 2
-            staging = sides - (tile.warpgroups - group) * self.tile.staging_bytes()
-            consumer = _Consumer(thread & 127, group, shared_base(), sides + group * side_bytes, staging)
-            self._consume(problem, schedule, ring, mma, consumer)
+            self._consume(problem, schedule, ring, mma, me)
+
+    def _divide_shared_memory(self, thread: Int32, group: Int32) -> tuple[Ring, _Consumer]:
+        """In order: the decoder's table, the ring, the inbox, staging, scales, barriers."""
+        tile = self.tile
+        work = held_shared_base() + self.encoding.table_bytes
+        sides = work + tile.work_bytes(self.encoding)
+        staging = sides - tile.warpgroups * tile.staging_bytes()
+        side_bytes = geometry.side_bytes(tile.share, tile.group_features)
+        barriers = sides + tile.warpgroups * side_bytes
+        outlet = Outlet(staging + group * tile.staging_bytes(), sides + group * side_bytes)
+        inbox = Inbox(staging - tile.inbox_bytes(), barriers + geometry.BARRIER_BYTES - 8)
+        return Ring.at(self, work, barriers), _Consumer(thread & 127, group, outlet, inbox)
 
     @cute.jit
     def _consume(
         self, problem: Problem, schedule: Schedule, ring: Ring, mma: cute.TiledMma, me: _Consumer
     ) -> None:
-        tile = self.tile
+        tile, epilogue = self.tile, self.epilogue
         if problem.settled == 0:
             dependent.await_previous()
         corner = self._corner(schedule, Schedule.first(self), me)
-        features = self.epilogue.fetch_features(problem, me.thread, corner[1])
+        features = epilogue.fetch_features(problem, me.thread, corner[1])
+        thread = me.group * WARPGROUP + me.thread
         if cutlass.const_expr(self.encoding.table_bytes > 0):
-            thread = me.group * WARPGROUP + me.thread
-            self.decoder.fill_table(me.table, problem.table, thread, self.consumer_threads)
-            cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=self.consumer_threads)
+            self.decoder.fill_table(shared_base(), problem.table, thread, self.consumer_threads)
+            cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=self.consumer_threads)
         dependent.await_previous()
-        fetched = (self.epilogue.fetch_tokens(problem, me.thread, corner[0]), features)
+        fetched = (epilogue.fetch_tokens(problem, me.thread, corner[0]), features)
 
-        shape = mma.partition_shape_C((64, tile.tokens))
-        sums = [cute.make_rmem_tensor(shape, self.sum_type) for _ in range(tile.row_tiles)]
         cursor = Cursor.start()
-        for index in cutlass.range(Schedule.first(self), schedule.tiles, schedule.workers, unroll=1):
-            self.epilogue.publish(problem, fetched, me.side, me.thread)
-            cursor = self._multiply(sums, Schedule.k_range(schedule, self), ring, cursor, mma, me)
-            if cutlass.const_expr(tile.split > 1):
-                self._finish_in_cluster(problem, sums, corner, me)
-            else:
-                following = self._corner(
-                    schedule, cutlass.min(index + schedule.workers, schedule.tiles - 1), me
-                )
-                fetched = self.epilogue.fetch(problem, me.thread, *following)
-                self._sync_group(me)
-                self._finish(self.rounds, problem, sums, corner, me)
+        if cutlass.const_expr(tile.split > 1):
+            fits = self._publish(problem, fetched, me)
+            [sums], _ = self._multiply(Schedule.k_range(schedule, self), ring, cursor, mma, me)
+            share = self.exchange.add_up(me.inbox, thread, sums)
+            end = cutlass.min(problem.m, corner[0] + self.exchange.own_tokens())
+            self._finish(self.rounds, fits, problem._replace(m=end), [share], corner, me)
+        else:
+            for index in cutlass.range(Schedule.first(self), schedule.tiles, schedule.workers, unroll=1):
+                fits = self._publish(problem, fetched, me)
+                following = corner
+                if index + schedule.workers < schedule.tiles:
+                    following = self._corner(schedule, index + schedule.workers, me)
+                    fetched = self.epilogue.fetch(problem, me.thread, *following)
+                rows, cursor = self._multiply(Schedule.k_range(schedule, self), ring, cursor, mma, me)
+                self._finish(self.rounds, fits, problem, rows, corner, me)
                 corner = following
 
     def _corner(self, schedule: Schedule, index: Int32, me: _Consumer) -> tuple[Int32, Int32]:
-        first_token, first_feature = schedule.corner(self, index)
-        return first_token, first_feature + me.group * self.tile.group_features
+        """Of the outputs that this warpgroup stores."""
+        token, feature = schedule.corner(self, index)
+        return token + Schedule.rank(self) * self.tile.share, feature + me.group * self.tile.group_features
 
     @cute.jit
     def _multiply(
-        self, sums: list, k_range: tuple, ring: Ring, cursor: Cursor, mma: cute.TiledMma, me: _Consumer
-    ) -> Cursor:
+        self, k_range: tuple, ring: Ring, cursor: Cursor, mma: cute.TiledMma, me: _Consumer
+    ) -> tuple:
+        """A tile's sums, as [16 features][8 tokens][4 sums], and the cursor after it."""
+        tile = self.tile
+        shape = mma.partition_shape_C((64, tile.tokens))
+        sums = [cute.make_rmem_tensor(shape, self.sum_type) for _ in range(tile.row_tiles)]
         for row in cutlass.range_constexpr(len(sums)):
             sums[row].fill(0)
         mma.set(warpgroup.Field.ACCUMULATE, True)
         x_tiles = mma.make_fragment_B(mma.get_slice(0).partition_B(self.feed.x_stages(ring)))
-        previous = Int32(-1)
-        for _ in cutlass.range(*k_range, unroll=1):
-            Ring.await_full(ring, cursor)
-            self._multiply_stage(sums, x_tiles, ring, cursor.slot, previous, mma, me)
-            previous = cursor.slot
-            cursor = Cursor.after(cursor, self.tile.stages)
+        previous, ready = Int32(-1), []
+        if cutlass.const_expr(self.reads_ahead):
+            ready = self._load(ring, cursor, 0, me)
+        for stage in cutlass.range(*k_range, unroll=1):
+            following = Cursor.after(cursor, self.tile.stages)
+            # The last stage reads itself again, rather than wait for one that may never come.
+            ahead = Cursor.unless(following, stage + 1 == k_range[1], cursor)
+            ready = self._multiply_stage(sums, x_tiles, ring, (previous, cursor, ahead), ready, mma, me)
+            previous, cursor = cursor.slot, following
         warpgroup.wait_group(0)
         self._release(ring, previous, me)
-        return cursor
+        starts = range(0, tile.tokens // 2, 4)
+        return [[[row[start + i] for i in range(4)] for start in starts] for row in sums], cursor
 
     def _multiply_stage(
         self,
         sums: list,
         x_tiles: Any,
         ring: Ring,
-        slot: Int32,
-        previous: Int32,
+        stages: tuple[Int32, Cursor, Cursor],
+        ready: list,
         mma: cute.TiledMma,
         me: _Consumer,
-    ) -> None:
-        """Issue a stage in batches, decoding each while the one before it is still being multiplied."""
-        tile = self.tile
-        lane = me.thread & 31
-        first_row = (4 * me.group + (me.thread >> 5)) * tile.row_tiles
+    ) -> list:
+        """Issue a stage in batches, decoding each while the one before it is still being multiplied.
+
+        A tile that reads ahead is given its first unit `ready`, and returns that of the next stage.
+        """
+        tile, (previous, cursor, ahead) = self.tile, stages
         for unit in range(tile.depth):
-            addresses = [
-                self.feed.unit_address(ring, slot, first_row + row, unit) for row in range(tile.row_tiles)
-            ]
-            loaded = [self.decoder.load(address, lane, me.table) for address in addresses]
+            loaded = ready or self._load(ring, cursor, unit, me)
             for first in range(0, self.unit_steps, _BATCH_STEPS):
                 steps = range(first, first + _BATCH_STEPS)
                 fragments = [[self._fragment(mma, words, step) for words in loaded] for step in steps]
+                if self.reads_ahead and first == self.unit_steps - _STEPS_AHEAD:
+                    ready = self._load(
+                        ring, *((cursor, unit + 1) if unit + 1 < tile.depth else (ahead, 0)), me
+                    )
                 warpgroup.fence()
                 for step, rows in zip(steps, fragments, strict=True):
-                    x = cute.append_ones(x_tiles[None, None, unit * self.unit_steps + step, slot], 3)
+                    x = cute.append_ones(x_tiles[None, None, unit * self.unit_steps + step, cursor.slot], 3)
                     for fragment, row_sums in zip(rows, sums, strict=True):
                         cute.gemm(mma, row_sums, fragment, x, row_sums)
                 warpgroup.commit_group()
-                warpgroup.wait_group(1)
-                if unit == 0 and first == 0:
+                warpgroup.wait_group(self.in_flight)
+                if unit == 0 and first == _BATCH_STEPS * (self.in_flight - 1):
                     self._release(ring, previous, me)
+        return ready
+
+    def _load(self, ring: Ring, cursor: Cursor, unit: int, me: _Consumer) -> list:
+        """One unit of each row tile. A stage's first unit waits for the stage."""
+        if unit == 0:
+            ring.await_full(cursor)
+        first_row = (4 * me.group + (me.thread >> 5)) * self.tile.row_tiles
+        rows = [first_row + row for row in range(self.tile.row_tiles)]
+        addresses = [self.feed.unit_address(ring, cursor.slot, row, unit) for row in rows]
+        return [self.decoder.load(address, me.thread & 31, shared_base()) for address in addresses]
 
     def _fragment(self, mma: cute.TiledMma, loaded: Any, step: int) -> cute.Tensor:
         k = geometry.STEP_BYTES * 8 // self.operand.width
@@ -207,66 +251,47 @@ class WgmmaGemm(Gemm):
     def _release(self, ring: Ring, slot: Int32, me: _Consumer) -> None:
         Ring.release(ring, slot, when=(slot >= 0) & (me.thread & 31 == 0))
 
-    def _round(self, sums: list, start: int) -> list:
-        """A round's accumulator fragments, as [16 features][8 tokens][4 sums]."""
-        tokens = range(start, start + self.tile.round_tokens, 8)
-        return [[[row[token // 2 + i] for i in range(4)] for token in tokens] for row in sums]
-
-    def _stage(self, sums: list, first_token: int, me: _Consumer) -> None:
-        tile = self.tile
-        row_bytes = 4 * UNIT_ROWS
-        patch = me.staging + (me.thread >> 5) * (tile.row_tiles * row_bytes)
-        for row, fragments in enumerate(self._round(sums, first_token)):
-            for group, fragment in enumerate(fragments):
-                corner = patch + (8 * group * self.epilogue.pitch + row * row_bytes)
-                self.epilogue.stage(corner, me.thread & 31, fragment)
-
     def _sync_group(self, me: _Consumer) -> None:
         cute.arch.barrier(barrier_id=1 + me.group, number_of_threads=WARPGROUP)
 
+    def _publish(self, problem: Problem, fetched: tuple, me: _Consumer) -> list[Boolean]:
+        """Share a tile's scales, and say which of the short ways out they allow."""
+        self.epilogue.publish(problem, fetched, me.outlet.side, me.thread)
+        self._sync_group(me)
+        return [way.suffice(problem, me.outlet.side, me.thread) for way in self.rounds]
+
     @cute.jit
     def _finish(
-        self, ways: cutlass.Constexpr, problem: Problem, sums: list, corner: tuple, me: _Consumer
+        self, ways: cutlass.Constexpr, fits: list, problem: Problem, sums: list, corner: tuple, me: _Consumer
     ) -> None:
-        """By the first of the short `ways` that will do."""
+        """By the first of the short `ways` that fits."""
         if cutlass.const_expr(not ways):
             self._finish_staged(problem, sums, corner, me)
-        elif Rounds.suffice(ways[0], problem, me.side, me.thread):
+        elif fits[0]:
             self._finish_in_registers(ways[0], problem, sums, corner, me)
         else:
-            self._finish(ways[1:], problem, sums, corner, me)
+            self._finish(ways[1:], fits[1:], problem, sums, corner, me)
+
+    def _round(self, sums: list, start: int) -> list:
+        return [row[start // 8 : (start + self.tile.round_tokens) // 8] for row in sums]
 
     def _finish_in_registers(
         self, rounds: Rounds, problem: Problem, sums: list, corner: tuple, me: _Consumer
     ) -> None:
-        patch = rounds.open(problem, me.side, me.staging, me.thread, corner)
-        for index, start in enumerate(range(0, self.tile.tokens, self.tile.round_tokens)):
+        patch = rounds.open(problem, me.outlet.side, me.outlet.staging, me.thread, corner)
+        for index, start in enumerate(range(0, self.tile.share, self.tile.round_tokens)):
             rounds.finish(problem, patch, self._round(sums, start), index, lambda: self._sync_group(me))
 
     @cute.jit
     def _finish_staged(self, problem: Problem, sums: list, corner: tuple, me: _Consumer) -> None:
-        tile = self.tile
-        tokens = cutlass.min(problem.m - corner[0], tile.tokens)
+        tile, (staging, side) = self.tile, me.outlet
+        patch = staging + (me.thread >> 5) * (4 * UNIT_ROWS * tile.row_tiles)
+        tokens = cutlass.min(problem.m - corner[0], tile.share)
         for start in cutlass.range(0, tokens, tile.round_tokens, unroll=1):
-            for first_token in cutlass.range_constexpr(0, tile.tokens, tile.round_tokens):
+            for first_token in cutlass.range_constexpr(0, tile.share, tile.round_tokens):
                 if start == first_token:
-                    self._stage(sums, first_token, me)
+                    self.epilogue.stage(patch, me.thread & 31, self._round(sums, first_token))
             self._sync_group(me)
             extent = (cutlass.min(tokens - start, tile.round_tokens), problem.n - corner[1])
-            self.epilogue.drain(problem, [me.staging], "shared", me.side, me.thread, corner, extent, start)
+            self.epilogue.drain(problem, [staging], "shared", side, me.thread, corner, extent, start)
             self._sync_group(me)
-
-    def _finish_in_cluster(self, problem: Problem, sums: list, corner: tuple, me: _Consumer) -> None:
-        """The producers have left by now or are about to, and a cluster barrier does not wait for those."""
-        tile = self.tile
-        cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=self.consumer_threads)
-        self._stage(sums, 0, me)
-        cute.arch.cluster_arrive()
-        cute.arch.cluster_wait()
-        parts = [ptx.address_in_block(me.staging, rank) for rank in range(tile.split)]
-        extent = (cutlass.min(problem.m - corner[0], tile.tokens), problem.n - corner[1])
-        rank = Schedule.rank(self)
-        self.epilogue.drain(problem, parts, "shared::cluster", me.side, me.thread, corner, extent, 0, rank)
-        # A block's shared memory has to outlive the others' reads of it.
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()

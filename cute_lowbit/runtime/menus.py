@@ -6,7 +6,11 @@ from typing import TypeVar
 
 Tile = TypeVar("Tile")
 
-_TYPICAL_M = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+# How much each M counts. Batches and chunks of a prompt are most often powers of two.
+_WEIGHTS = dict.fromkeys((32, 64, 128, 256, 512, 1024, 2048, 4096, 8192), 1.0) | dict.fromkeys(
+    (96, 192, 384, 640), 0.2
+)
+_TYPICAL_M = sorted(_WEIGHTS)
 
 
 def shortlist(tiles: Iterable[Tile], cost: Callable[[Tile, int], float], length: int) -> tuple[Tile, ...]:
@@ -17,7 +21,8 @@ def shortlist(tiles: Iterable[Tile], cost: Callable[[Tile, int], float], length:
 
     def regret(menu: tuple[Tile, ...]) -> float:
         # The power makes one large loss count for more than several small ones.
-        return sum((min(costs[tile][i] for tile in menu) / best) ** 4 for i, best in enumerate(least))
+        losses = (min(costs[tile][i] for tile in menu) / best for i, best in enumerate(least))
+        return sum(_WEIGHTS[m] * loss**4 for m, loss in zip(_TYPICAL_M, losses, strict=True))
 
     candidates = dict.fromkeys(winners)
     return min(combinations(candidates, min(length, len(candidates))), key=regret)

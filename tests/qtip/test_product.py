@@ -95,10 +95,8 @@ def test_long_rings_and_several_tiles_per_block(machine, schedule, m, n, k):
 @pytest.mark.parametrize(("mode", "bits"), [*(("quantlut_sym", bits) for bits in (2, 3, 4)), ("3inst", 2)])
 def test_each_side_of_every_kernel_switch(machine, mode, bits):
     problem = trellis.problem(1792, 2560, config(mode, bits))
-    layer, weights = (
-        problem.layer(machine.backend).to(machine.device),
-        machine.put(problem.decoded().T.half()),
-    )
+    # The answers come from the CPU, since compute-sanitizer's racecheck crashes in cuBLAS at these shapes.
+    layer, weights = problem.layer(machine.backend).to(machine.device), problem.decoded().T.half()
     for m in (1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 257, 1000):
         x = machine.put(torch.randn(m, 2560).half())
         assert_as_accurate_as_torch(layer._product(x), x, weights)

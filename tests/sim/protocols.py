@@ -113,6 +113,23 @@ CLUSTER = Protocol(
     {"threads": 64, "blocks": 2, "cluster": 2},
 )
 
+SEND = Protocol(
+    f"""
+    @leader mbarrier.init.shared.b64 [base+1024], 1;
+    @leader mbarrier.arrive.expect_tx.shared.b64 _, [base+1024], 256;
+    fence.mbarrier_init.release.cluster;
+    barrier.cluster.arrive.relaxed; barrier.cluster.wait;
+    xor.b32 r2, block, 1; mapa.shared::cluster.u32 r3, r0, r2;
+    mapa.shared::cluster.u32 r4, base, r2; // the barrier
+    add.u32 r1, r1, block;
+    st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [r3], r1, [r4+1024];
+    {wait("base+1024")}
+    ld.shared.u32 r5, [r0]; st.global.u32 [d1], r5;
+    """,
+    lambda words: torch.cat([words[:64] + 1, words[:64]]),
+    {"threads": 64, "blocks": 2, "cluster": 2},
+)
+
 
 def _byte_sums(words):
     return words.view(torch.int8).view(-1, 4).sum(1, dtype=torch.int32)
@@ -192,6 +209,7 @@ ALL = {
     "cp.async": ASYNC_COPY,
     "bulk copy": BULK_COPY,
     "cluster": CLUSTER,
+    "st.async": SEND,
     "wgmma": WGMMA,
     "tcgen05": TCGEN05,
 }

@@ -144,6 +144,13 @@ FAULTS = {
             },
         ),
     ],
+    "st.async": [
+        ("no wait", "race|poison", "ld.shared|st.global", {"try_wait": ""}),
+        ("no cluster barrier", "race|mbarrier|mbarrier-init-fence", "st.async", {"barrier.cluster": ""}),
+        ("no fence", "mbarrier-init-fence", "st.async", {"fence.mbarrier_init": ""}),
+        ("the sender's barrier", "mbarrier", "st.async", {"// the barrier": "mov.u32 r4, base;"}),
+        ("one place for both warps", "race", "st.async", {"add.u32 r1": "and.b32 r3, r3, -129;"}),
+    ],
     "wgmma": [
         ("no fence", "wgmma-fence", "wgmma.mma_async", {"wgmma.fence": ""}),
         ("no wait", "wgmma-wait", "st.global", {"wait_group": ""}),

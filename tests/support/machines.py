@@ -58,6 +58,7 @@ REFERENCE = _cases([Machine("cpu", "torch")])
 SIMULATED = _cases([Machine("sm_80", "mma"), Machine("sm_90a", "wgmma"), Machine("sm_100a", "tcgen05")])
 GPU = _cases(Machine("cuda", backend) for backend in _gpu_backends())
 GPU_WMMA = _cases([Machine("cuda", "wmma")])
+WGMMA = [case for case in SIMULATED + GPU if case.values[0].backend == "wgmma"]
 EVERYWHERE = REFERENCE + SIMULATED + GPU
 """Every mainloop."""
 ONE_OF_EACH = _cases([Machine("cpu", "auto"), Machine("sm_90a", "auto"), Machine("cuda", "auto")])

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
@@ -12,10 +11,11 @@ from cute_lowbit import BitLinear, pack_int2, simulate
 from cute_lowbit.formats import bitnet, gptq_units, qtip_units
 from cute_lowbit.formats.encoding import Encoding
 from cute_lowbit.ops.qtip import parse_config
-from cute_lowbit.runtime import gemm, tcgen05_tiles
+from cute_lowbit.runtime import tcgen05_tiles
 from cute_lowbit.runtime.devices import SIMULATED, Device
 from tests.support import grouped, ternary, trellis
 from tests.support.compare import assert_same_bits
+from tests.support.forced import forcing
 
 B200_SMS = 148
 
@@ -78,13 +78,9 @@ FORMATS = [TERNARY, GPTQ, TRELLIS]
 @contextmanager
 def simulating(target, tile, schedule="random", sm_count=B200_SMS):
     """A simulation in which `tcgen05` takes this tile for every shape."""
-    gemm._plan.cache_clear()
-    try:
-        with mock.patch.object(tcgen05_tiles, "choose", lambda *_: tile), simulate(target, schedule) as run:
-            run.sm_count = sm_count
-            yield run
-    finally:
-        gemm._plan.cache_clear()
+    with forcing(lambda *_: tile), simulate(target, schedule) as run:
+        run.sm_count = sm_count
+        yield run
 
 
 def executed(run, opcode):

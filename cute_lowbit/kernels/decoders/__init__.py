@@ -25,7 +25,10 @@ class Decoder(ABC):
 
     @abstractmethod
     def load(self, unit: Int32, lane: Int32, table: Int32) -> Any:
-        """Read this lane's share of the unit at a shared address into registers."""
+        """Read this lane's share of the unit at a shared address into registers.
+
+        A loop may carry the result, so it holds only run-time values, in any lists and tuples.
+        """
 
     @abstractmethod
     def fragment(self, loaded: Any, step: int) -> list[Int32]:

@@ -21,20 +21,20 @@ class TernaryDecoder(Decoder):
         self.long_k = long_k
         self.gain = 1 if long_k else 64
 
-    def load(self, unit: Int32, lane: Int32, table: Int32) -> list[list[tuple[Int32, Any]]]:
-        """For each step and register: its word, and the shift that lifts its codes to the top."""
+    def load(self, unit: Int32, lane: Int32, table: Int32) -> tuple[list[Int32], Int32]:
+        """The words, and for the original layout the shift that lifts this lane's codes to the top."""
+        lift = 6 - 2 * (lane & 3)
         if self.fragment_layout:
-            words = ptx.load("shared", unit + lane * 16, 4)
-            return [[(word, 6 - 2 * register) for register in range(4)] for word in words]
+            return ptx.load("shared", unit + lane * 16, 4), lift
         # The four lanes of a row read the same words, and each takes its own quad from them.
-        row, lift = unit + (lane & 28), 6 - 2 * (lane & 3)
-        return [
-            [(ptx.load("shared", row + 128 * step + offset)[0], lift) for offset in (0, 64, 32, 96)]
-            for step in range(4)
-        ]
+        offsets = [128 * step + offset for step in range(4) for offset in (0, 64, 32, 96)]
+        return [ptx.load("shared", unit + (lane & 28) + offset)[0] for offset in offsets], lift
 
-    def fragment(self, loaded: list[list[tuple[Int32, Any]]], step: int) -> list[Int32]:
-        return [self._signed_bytes(word << lift) for word, lift in loaded[step]]
+    def fragment(self, loaded: tuple[list[Int32], Int32], step: int) -> list[Int32]:
+        words, lift = loaded
+        if self.fragment_layout:
+            return [self._signed_bytes(words[step] << 6 - 2 * register) for register in range(4)]
+        return [self._signed_bytes(word << lift) for word in words[4 * step : 4 * step + 4]]
 
     def _signed_bytes(self, lifted: Int32) -> Int32:
         if not self.long_k:

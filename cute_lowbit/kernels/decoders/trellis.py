@@ -1,5 +1,6 @@
 """QTIP's strings of bits to fp16 or bf16. `formats.qtip_units` describes the two layouts."""
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 import cutlass
@@ -37,13 +38,15 @@ class _TrellisDecoder(Decoder):
         self.bits, self.group, self.stored = bits, group, spans.FLOAT_TYPES[stored]
         self.stored_bytes = self.stored.width // 8
 
-    def _field(self, address: Int32, size: int) -> list[tuple[Int32, int]]:
-        """For each tile of a unit, the word that holds its field of `size` bytes, and the field's place."""
-        fields = []
-        for first in range(0, UNIT_TILES, self.group):
-            words = spans.read("shared", address + first * LANES * self.bits, self.group * size)
-            fields += [(words[tile * size // 4], tile % (4 // size)) for tile in range(self.group)]
-        return fields
+    def _read_fields(self, address: Int32, size: int) -> list[list[Int32]]:
+        """For each group of a unit, the words that hold its tiles' fields of `size` bytes."""
+        starts = [address + first * LANES * self.bits for first in range(0, UNIT_TILES, self.group)]
+        return [spans.read("shared", start, self.group * size) for start in starts]
+
+    def _field(self, groups: list[list[Int32]], size: int, tile: int) -> tuple[Int32, int]:
+        """The word with a tile's field, and the field's place in it."""
+        word, place = divmod(tile % self.group, 4 // size)
+        return groups[tile // self.group][word], place
 
     def _as_operands(self, words: list[Int32]) -> Int32:
         """Two of the table's values, as one register of a fragment."""
@@ -53,11 +56,11 @@ class _TrellisDecoder(Decoder):
 
 
 class _Bytes(NamedTuple):
-    """A lane's part of a unit in the kernel layout. Each list holds a (word, place) per tile."""
+    """A lane's part of a unit in the kernel layout. Words are indexed [group][word]."""
 
-    heads: list[tuple[Int32, int]]
-    rests: list[tuple[Int32, int]]
-    next_heads: list[tuple[Int32, int]]
+    heads: list[list[Int32]]
+    rests: list[list[Int32]]
+    next_heads: list[list[Int32]]
     table: Int32
     copy: Int32
     """The offset of this lane's copy in an entry of the table."""
@@ -95,10 +98,11 @@ class HybridDecoder(_TrellisDecoder):
 
     def load(self, unit: Int32, lane: Int32, table: Int32) -> _Bytes:
         pitch, rest = self.group * HEAD_BYTES, self.bits - HEAD_BYTES
+        rests = unit + lane * (self.group * rest) + LANES * pitch
         return _Bytes(
-            heads=self._field(unit + lane * pitch, HEAD_BYTES),
-            rests=self._field(unit + lane * (self.group * rest) + LANES * pitch, rest) if rest else [],
-            next_heads=self._field(unit + (lane + 1 & LANES - 1) * pitch, HEAD_BYTES),
+            heads=self._read_fields(unit + lane * pitch, HEAD_BYTES),
+            rests=self._read_fields(rests, rest) if rest else [],
+            next_heads=self._read_fields(unit + (lane + 1 & LANES - 1) * pitch, HEAD_BYTES),
             table=table,
             copy=4 * (lane & self.copies - 1),
         )
@@ -108,12 +112,13 @@ class HybridDecoder(_TrellisDecoder):
 
     def _states(self, loaded: _Bytes, tile: int) -> list[Int32]:
         """Call the lane's own bytes a, b, c, d and the next lane's head y, z."""
-        (head, half), (following, _) = loaded.heads[tile], loaded.next_heads[tile]
+        head, half = self._field(loaded.heads, HEAD_BYTES, tile)
+        following, _ = self._field(loaded.next_heads, HEAD_BYTES, tile)
         ab, skip = _half(head, half), 2 * half
         if self.bits == 2:
             zaby = pick_bytes(head, following, 0x4105 + 0x1111 * skip)
             return [ab, ptx.shift_right(zaby, 4), zaby, funnel(zaby, zaby, 4)]
-        rest, place = loaded.rests[tile]
+        rest, place = self._field(loaded.rests, self.bits - HEAD_BYTES, tile)
         if self.bits == 3:
             cyz = pick_bytes(rest, following, (place << 12) + 0x540 + 0x110 * skip)
             return [ab, funnel(ab, cyz, 6), funnel(ab, cyz, 12), ptx.shift_right(cyz, 14)]
@@ -178,8 +183,9 @@ class PlainDecoder(_TrellisDecoder):
         """32 bits of every tile's string."""
         word = start >> 5
         following = Int32(cutlass.select_(word == 8 * self.bits - 1, 0, word + 1))
-        highs, lows = (self._field(unit + index * (4 * self.group), 4) for index in (word, following))
-        return [funnel(high, low, start) for (high, _), (low, _) in zip(highs, lows, strict=True)]
+        starts = [unit + index * (4 * self.group) for index in (word, following)]
+        highs, lows = (chain.from_iterable(self._read_fields(address, 4)) for address in starts)
+        return [funnel(high, low, start) for high, low in zip(highs, lows, strict=True)]
 
     def fragment(self, loaded: _Windows, step: int) -> list[Int32]:
         return [

@@ -1,4 +1,4 @@
-"""TMA: bulk copies of a run of bytes, or of a tensor's tile."""
+"""TMA's bulk copies of a run of bytes or of a tensor's tile, and `st.async`, which ends as they do."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from ..decoding import Instruction, Step, decodes
 from ..errors import SimulationError
 from ..lanes import Array
 from ..machine import Block, Warp
+from ..mbarrier import MBarrier
 from ..memory import WINDOW_SHIFT, WINDOWS, check_alignment, refuse_undefined, swizzle
 from ..ordering import stamp
 from ..ptx import Address
 from ..work import Stream
 from .barriers import SHARED_SPACES
+from .loads_stores import Loaded, stored_value
 
 
 class _Tile(NamedTuple):
@@ -85,24 +87,40 @@ def _issuers(warp: Warp, mask: int, addresses: Array, rule: str) -> Iterator[tup
         yield address, team & -team
 
 
-def _start_load(
-    warp: Warp, tile: _Tile, block: Block, start: int, signal: tuple[Block, int], line: int
+def _deliver(
+    warp: Warp,
+    barrier: MBarrier,
+    block: Block,
+    offsets: Array,
+    size: int,
+    read: Callable[[], Loaded],
+    line: int,
 ) -> None:
-    barrier, units = warp.mbarrier(*signal, asynchronous=True), tile.units(start)
+    """Starts writing `size` bytes at each offset, which count towards the barrier when they land."""
     time = barrier.time
-    block.shared.announce_write(units, 16, warp.writing(stamp(barrier.agent, time, line)))
-    barrier.record(warp.release())
+    block.shared.announce_write(offsets, size, warp.writing(stamp(barrier.agent, time, line)))
 
     def land() -> None:
         if barrier.time != time:
             raise SimulationError("mbarrier", f"the copy of line {line} outlasts its phase of {barrier.name}")
+        block.shared.put(offsets, *read())
+        barrier.expect_bytes(-size * len(offsets))
+
+    warp.submit(Stream(barrier.agent), line, land)  # Deliveries keep no order among themselves.
+
+
+def _start_load(
+    warp: Warp, tile: _Tile, block: Block, start: int, signal: tuple[Block, int], line: int
+) -> None:
+    def read() -> Loaded:
         data = np.zeros(tile.shape, np.uint8)
         if tile.inside:
             data[tile.inside[0]] = tile.inside[1]
-        block.shared.put(units, data.reshape(-1, 16), None)
-        barrier.expect_bytes(-data.size)
+        return data.reshape(-1, 16), None
 
-    warp.submit(Stream(barrier.agent), line, land)  # Bulk loads keep no order among themselves.
+    barrier = warp.mbarrier(*signal, asynchronous=True)
+    barrier.record(warp.release())
+    _deliver(warp, barrier, block, tile.units(start), 16, read, line)
 
 
 def _load(instruction: Instruction, read_tile: _TileReader, operands: int) -> Step:
@@ -179,5 +197,26 @@ def _prefetch(instruction: Instruction) -> Step:
     def run(warp: Warp, mask: int) -> None:
         for lane in lanes.indices(mask).tolist():
             read_tile(warp, 1 << lane)  # It moves nothing, but its operands must be legal.
+
+    return run
+
+
+@decodes("st.async")
+def _send(instruction: Instruction) -> Step:
+    """Unlike an arrival, it makes nothing but its own bytes visible to whoever waits."""
+    instruction.require("mbarrier::complete_tx::bytes")
+    instruction.require("shared::cluster")
+    instruction.take("weak")
+    read_value, size = stored_value(instruction)
+    destination = instruction.address(instruction.operands[0])
+    read_barrier = instruction.uniform(instruction.operands[2], "b32", "the mbarrier")
+
+    def run(warp: Warp, mask: int) -> None:
+        signalled, offset = warp.locate(read_barrier(warp, mask), remote=True)
+        barrier, value = warp.mbarrier(signalled, offset, asynchronous=True), read_value(warp, mask)
+        for block, _, offsets in warp.locate_all(lanes.active(destination(warp, mask), mask), remote=True):
+            if block is not signalled:
+                raise SimulationError("mbarrier", "the mbarrier is not in the block that receives the store")
+            _deliver(warp, barrier, block, offsets, size, lambda: value, instruction.line)
 
     return run

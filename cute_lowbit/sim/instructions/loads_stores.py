@@ -116,21 +116,25 @@ def _load(instruction: Instruction) -> Step:
     return run
 
 
-@decodes("st")
-def _store(instruction: Instruction) -> Step:
+def stored_value(instruction: Instruction) -> tuple[Callable[[Warp, int], Loaded], int]:
+    """Reads what each lane of a store has to write, and says how many bytes that is."""
     sources, kind = _vector(instruction, 1)
     dtype, size = storage(kind), size_of(kind)
-    location = _Location(instruction, 0, size * len(sources))
 
-    def run(warp: Warp, mask: int) -> None:
+    def read(warp: Warp, mask: int) -> Loaded:
         values, undefined = warp.read_all(sources, size)
         if undefined is not None:
             undefined = lanes.active(undefined.transpose(1, 0, 2).reshape(32, -1), mask)
-        location.store(
-            warp, mask, (lanes.active(values.T.astype(dtype, "C").view(np.uint8), mask), undefined)
-        )
+        return lanes.active(values.T.astype(dtype, "C").view(np.uint8), mask), undefined
 
-    return run
+    return read, size * len(sources)
+
+
+@decodes("st")
+def _store(instruction: Instruction) -> Step:
+    read_value, size = stored_value(instruction)
+    location = _Location(instruction, 0, size)
+    return lambda warp, mask: location.store(warp, mask, read_value(warp, mask))
 
 
 _ATOMICS: dict[str, Function] = {
