@@ -1,7 +1,6 @@
 """Tiles of the `mma` mainloop. The rules were tuned on an H100."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 from cute_lowbit.kernels.geometry import (
@@ -17,14 +16,12 @@ from cute_lowbit.kernels.geometry import (
 from cute_lowbit.runtime.devices import Device
 
 _MOST_ROWS, _MOST_PARTS, _MOST_STAGES, _MOST_UNROLLED_UNITS = 16, 8, 8, 16
-_ENOUGH_WARPS, _MOST_BUSY_WARPS = 7, 28
+_ENOUGH_WARPS, _MOST_BUSY_WARPS, _CROWDED_ROWS = 7, 28, 6
 _LEAST_UNITS_PER_WARP = 4
 # From this `decode_cost`, a decoder wants warps more than stages.
 _BUSY_DECODE = 20
-# With this much of the weights per SM, two blocks, and then many, even out the SMs' shares of the bandwidth.
-_LARGE_BYTES, _HUGE_BYTES = 192 * 1024, 512 * 1024
-# From this many rows, the warps that share a part of K wait for each other too long at every unit.
-_MANY_ROWS = 6
+# From this much of the weights per SM, many short blocks even out the SMs' shares of the bandwidth.
+_HUGE_BYTES = 512 * 1024
 
 
 def streaming(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaTile, ...]:
@@ -44,42 +41,29 @@ def _streaming_tile(device: Device, encoding: Encoding, rows: int, units: int, t
     size = rows * units * encoding.unit_bytes
     rows = ceil_div(rows, ceil_div(rows, _MOST_ROWS))
     for blocks in (2, 1):
-        if _fills_half_an_sm(encoding):
-            special = _around_table(rows, tokens)
-        elif size >= _LARGE_BYTES and encoding.decode_cost < _BUSY_DECODE:
-            special = _short(rows, tokens, blocks, huge=size >= _HUGE_BYTES)
-        else:
-            special = iter(())
-        whole = _whole(device, encoding, rows, units, blocks) if tokens == 1 else ()
-        for tile in chain(special, whole, _rings(encoding, rows, units, tokens, blocks)):
+        tiles = list(_rings(encoding, rows, units, tokens, blocks))
+        if tokens == 1 and size >= _HUGE_BYTES and encoding.decode_cost < _BUSY_DECODE:
+            tiles.insert(0, MmaTile(tokens, 1, 2, 4, 1, _MOST_STAGES, blocks))
+        elif tokens == 1:
+            tiles[:0] = _whole(device, encoding, rows, units, blocks)
+        if _has_huge_table(encoding):
+            tiles[:0] = _crowd(rows, tokens)
+        for tile in tiles:
             if tile.shared_bytes(encoding) <= shared_room(device.shared_bytes, blocks):
-                return tile._replace(folds_steps=_folds_steps(encoding, tokens))
+                return tile
     return _streaming_tile(device, encoding, rows // 2, units, tokens)
 
 
-def _fills_half_an_sm(encoding: Encoding) -> bool:
+def _has_huge_table(encoding: Encoding) -> bool:
+    """It leaves no room for a second block, so look-ups are hidden only by this one's warps."""
     return encoding.table_bytes > shared_room(LARGEST_SHARED_BYTES, 2)
 
 
-def _folds_steps(encoding: Encoding, tokens: int) -> bool:
-    """Reads of x compete with a table's look-ups, and a block that has the SM to itself has the registers."""
-    return tokens == 1 and _fills_half_an_sm(encoding)
-
-
-def _short(rows: int, tokens: int, blocks: int, huge: bool) -> Iterator[MmaTile]:
-    """Blocks that take a part of an SM's rows."""
-    if huge and tokens == 1:
-        yield MmaTile(tokens, 1, 2, 4, 1, _MOST_STAGES, blocks)
-    elif not huge and 4 <= rows <= 10:
-        half = ceil_div(rows, 2)
-        yield from (MmaTile(tokens, 1, half, max(8 // half, 2), 1, stages, blocks) for stages in (6, 5, 4))
-
-
-def _around_table(rows: int, tokens: int) -> Iterator[MmaTile]:
-    """As many warps as the registers allow, with stages of two units."""
-    if tokens <= 8 and _MANY_ROWS <= rows <= _MOST_BUSY_WARPS // 2:
+def _crowd(rows: int, tokens: int) -> Iterator[MmaTile]:
+    """As many warps as have registers. So many share a part of K that they meet only every other unit."""
+    if tokens <= 8 and _CROWDED_ROWS <= rows <= _MOST_BUSY_WARPS // 2:
         parts = _power_of_two(_MOST_BUSY_WARPS // rows)
-        yield from (MmaTile(tokens, 1, rows, parts, 2, stages) for stages in (3, 2))
+        yield from (MmaTile(tokens, 1, rows, parts, 2, stages, folds_steps=tokens == 1) for stages in (3, 2))
 
 
 def _power_of_two(most: int) -> int:
@@ -88,7 +72,7 @@ def _power_of_two(most: int) -> int:
 
 def _most_warps(encoding: Encoding, row_tiles: int, tokens: int, blocks: int) -> int:
     """What the registers allow without spilling, in fours since each scheduler has its own."""
-    groups = ceil_div(tokens, 8) + _folds_steps(encoding, tokens)
+    groups = ceil_div(tokens, 8)
     registers = 40 + 12 * row_tiles * groups + encoding.extra_registers * max(row_tiles, groups)
     useful = _MOST_BUSY_WARPS if encoding.decode_cost >= _BUSY_DECODE else 16
     return min(REGISTER_FILE // (WARP * registers) // 4 * 4 // blocks, useful)
@@ -115,10 +99,10 @@ def _rings(encoding: Encoding, rows: int, units: int, tokens: int, blocks: int) 
     row_warps = ceil_div(rows, row_tiles)
     wanted = min(ceil_div(units, 2), _MOST_PARTS)
     parts = min(_most_warps(encoding, row_tiles, tokens, blocks) // row_warps, wanted)
-    busy = encoding.decode_cost >= _BUSY_DECODE
-    if row_tiles > 1 or _fills_half_an_sm(encoding):
+    if row_tiles > 1 or _has_huge_table(encoding):
         # These have no registers to spare for a division.
         parts = _power_of_two(parts)
+    busy = encoding.decode_cost >= _BUSY_DECODE
     fewest_warps = 1 if blocks == 1 else min((1 + busy) * _ENOUGH_WARPS, wanted * row_warps)
     while parts * row_warps >= fewest_warps:
         enough = max(ceil_div(units, parts), 2)

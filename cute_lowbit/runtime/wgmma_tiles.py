@@ -24,13 +24,13 @@ _SHAPES = [
 _LEAST_UNITS_PER_PART = 4
 _MOST_STAGES = 8
 
-_START_CLOCKS, _CLOCKS_PER_TILE = 2800, 880
-_CLOCKS_PER_STORED_SUM, _CLOCKS_PER_SENT_SUM = 0.08, 0.25
-_CLOCKS_PER_DECODE_SLOT, _CLOCKS_PER_PADDED_TOKEN = 2.87, 2
+_START_CLOCKS, _CLOCKS_PER_TILE = 2830, 960
+_CLOCKS_PER_STORED_SUM, _CLOCKS_PER_SENT_SUM = 0.086, 0.23
+_CLOCKS_PER_DECODE_SLOT, _CLOCKS_PER_PADDED_TOKEN = 2.9, 2
 # What a warpgroup's step takes however idle the SM is.
-_LATENCY_PER_DECODE_SLOT, _LATENCY_PER_TOKEN = 3.8, 0.125
-_DRAM_BYTES_PER_CLOCK_AND_SM, _L2_BYTES_PER_CLOCK_AND_SM = 12, 96
-_SHORT_RING_PENALTY = 1.075
+_LATENCY_PER_DECODE_SLOT, _LATENCY_PER_TOKEN = 3, 0.25
+_DRAM_BYTES_PER_CLOCK_AND_SM, _L2_BYTES_PER_CLOCK_AND_SM = 12.9, 107
+_SHORT_RING_PENALTY, _SHARED_SM_GAIN = 1.077, 0.96
 
 
 def menu(device: Device, encoding: Encoding, n: int, k: int) -> tuple[WgmmaTile, ...]:
@@ -78,12 +78,14 @@ def _clocks(tile: WgmmaTile, device: Device, encoding: Encoding, m: int, n: int,
     issue = _overlapped(tile.tokens / 2, encoding.decode_cost * _CLOCKS_PER_DECODE_SLOT)
     latency = encoding.decode_cost * _LATENCY_PER_DECODE_SLOT + tile.tokens * _LATENCY_PER_TOKEN
     weight_bytes = n // UNIT_ROWS * ceil_div(k, UNIT_K) * encoding.unit_bytes
-    mainloop = _SHORT_RING_PENALTY ** (tile.stages == 2) * _overlapped(
+    loaded_bytes = stages * together * tile.stage_bytes(encoding)
+    mainloop = _overlapped(
         steps * tile.row_tiles * max(together * tile.warpgroups * issue, latency),
         steps * together * (-m % STRIP_TOKENS if m < tile.tokens else 0) * _CLOCKS_PER_PADDED_TOKEN,
-        stages * together * tile.stage_bytes(encoding) / _L2_BYTES_PER_CLOCK_AND_SM,
+        loaded_bytes / _L2_BYTES_PER_CLOCK_AND_SM,
         weight_bytes / (_DRAM_BYTES_PER_CLOCK_AND_SM * device.sm_count),
     )
+    mainloop *= _SHORT_RING_PENALTY ** (tile.stages == 2) * _SHARED_SM_GAIN ** (together > 1)
 
     sum_clocks = _CLOCKS_PER_STORED_SUM + (tile.split - 1) * _CLOCKS_PER_SENT_SUM
     ends = waves * (_CLOCKS_PER_TILE + together * tile.share * tile.features * sum_clocks)
