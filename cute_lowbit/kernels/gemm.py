@@ -100,8 +100,3 @@ class Gemm:
 
 def shared_base() -> Int32:
     return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
-
-
-def held_shared_base() -> Int32:
-    """The same, in a register. The assembler would work it out anew, slowly, in each turn of a loop."""
-    return Int32(cute.arch.make_warp_uniform(shared_base()))

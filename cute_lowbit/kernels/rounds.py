@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
+import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from cute_lowbit.formats.encoding import UNIT_ROWS
@@ -121,3 +122,16 @@ class Rounds:
                 value = ptx.compute("mul.rn.f32", Float32, value, patch.scales[feature])
             values.append(ptx.compute("add.rn.f32", Float32, value, patch.biases[feature]))
         return [ptx.pack_pair(self.dtype, *values[:2]), ptx.pack_pair(self.dtype, *values[2:])]
+
+
+@cute.jit
+def take_first_way(
+    ways: cutlass.Constexpr, fits: list, short: cutlass.Constexpr, general: cutlass.Constexpr, job: tuple
+) -> None:
+    """Call `short(way, *job)` for the first of the `ways` that fits, or else `general(*job)`."""
+    if cutlass.const_expr(not ways):
+        general(*job)
+    elif fits[0]:
+        short(ways[0], *job)
+    else:
+        take_first_way(ways[1:], fits[1:], short, general, job)

@@ -21,7 +21,7 @@ from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 from cute_lowbit.kernels import dependent, geometry, ptx, tensor_memory
 from cute_lowbit.kernels.epilogue import Outlet
 from cute_lowbit.kernels.feed import Maps, TmaFeed
-from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, held_shared_base, shared_base
+from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, shared_base
 from cute_lowbit.kernels.geometry import STEP_BYTES, WARP, WARPGROUP
 from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule, barrier_at
 from cute_lowbit.kernels.tcgen05_epilogue import TensorMemoryEpilogue
@@ -116,7 +116,7 @@ class Tcgen05Gemm(Gemm):
     def _divide_shared_memory(self) -> tuple[_Rings, Outlet, Int32]:
         """The decoder's table comes first, and the word that `allocate` writes comes last."""
         tile = self.tile
-        work = held_shared_base() + self.encoding.table_bytes
+        work = shared_base() + self.encoding.table_bytes
         side = work + tile.work_bytes(self.encoding)
         starts = [side + geometry.side_bytes(tile.tokens, LANES)]
         for slots in (tile.stages, tile.stages, self.slots, tile.accumulators):

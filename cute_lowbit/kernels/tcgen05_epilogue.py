@@ -15,7 +15,7 @@ from cute_lowbit.kernels.epilogue import Epilogue, Outlet
 from cute_lowbit.kernels.gemm import Gemm, Problem
 from cute_lowbit.kernels.geometry import WARP, WARPGROUP
 from cute_lowbit.kernels.pipeline import Cursor, Schedule
-from cute_lowbit.kernels.rounds import Rounds
+from cute_lowbit.kernels.rounds import Rounds, take_first_way
 from cute_lowbit.kernels.tcgen05_geometry import LANES, ROUND_TOKENS
 from cute_lowbit.kernels.tensor_memory import Barriers, at_lane
 
@@ -69,7 +69,9 @@ class TensorMemoryEpilogue:
             job = _Job(thread, outlet, address, corner, self._tokens_inside(problem, corner))
             tensor_memory.await_signal(sums.full, cursor.slot, cursor.phase)
             if cutlass.const_expr(tile.split == 1):
-                self._finish(self.rounds, fits, problem, job)
+                take_first_way(
+                    self.rounds, fits, self._finish_in_registers, self._finish_staged, (problem, job)
+                )
             else:
                 self._stage_all(job)
             tensor_memory.signal(sums.free, cursor.slot)
@@ -102,16 +104,6 @@ class TensorMemoryEpilogue:
 
     def _stage_round(self, job: _Job, start: Int32, staging: Int32) -> None:
         self.epilogue.stage(staging + 4 * (job.thread & -WARP), job.thread & 31, self._load_round(job, start))
-
-    @cute.jit
-    def _finish(self, ways: cutlass.Constexpr, fits: list, problem: Problem, job: _Job) -> None:
-        """By the first of the short `ways` that fits."""
-        if cutlass.const_expr(not ways):
-            self._finish_staged(problem, job)
-        elif fits[0]:
-            self._finish_in_registers(ways[0], problem, job)
-        else:
-            self._finish(ways[1:], fits[1:], problem, job)
 
     @cute.jit
     def _finish_in_registers(self, rounds: cutlass.Constexpr, problem: Problem, job: _Job) -> None:

@@ -5,21 +5,21 @@ so that weights can arrive before the previous kernel has ended. Consumer warpgr
 registers while their last MMAs still run. Blocks are persistent, or share one tile's K in a cluster.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32
+from cutlass import Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
-from cute_lowbit.formats.encoding import UNIT_ROWS, Encoding
+from cute_lowbit.formats.encoding import Encoding
 from cute_lowbit.kernels import dependent, geometry
-from cute_lowbit.kernels.epilogue import Epilogue, Outlet
+from cute_lowbit.kernels.epilogue import Outlet
 from cute_lowbit.kernels.exchange import Exchange, Inbox
 from cute_lowbit.kernels.feed import Maps, TmaFeed
-from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, held_shared_base, shared_base
+from cute_lowbit.kernels.gemm import Gemm, Placement, Problem, shared_base
 from cute_lowbit.kernels.geometry import (
     LARGEST_SHARED_BYTES,
     PRODUCER_REGISTERS,
@@ -29,29 +29,18 @@ from cute_lowbit.kernels.geometry import (
     WgmmaTile,
 )
 from cute_lowbit.kernels.pipeline import Cursor, Ring, Schedule
-from cute_lowbit.kernels.rounds import Rounds
+from cute_lowbit.kernels.wgmma_epilogue import Consumer, RegisterEpilogue
 
 _TABLE_BARRIER = 8
 _BATCH_STEPS, _STEPS_AHEAD = 2, 4
-
-
-class _Consumer(NamedTuple):
-    """Where one consumer thread works."""
-
-    thread: Int32
-    """Its index in the warpgroup."""
-    group: Int32
-    outlet: Outlet
-    inbox: Inbox
 
 
 class WgmmaGemm(Gemm):
     def __init__(self, encoding: Encoding, tile: WgmmaTile) -> None:
         super().__init__(encoding, tile)
         self.feed = TmaFeed(self)
-        self.epilogue = Epilogue(self, WARPGROUP, tile.share, tile.group_features, tile.round_tokens)
+        self.epilogue = RegisterEpilogue(self)
         self.exchange = Exchange(self)
-        self.rounds = Rounds.for_each_output(self, self.epilogue, tile.round_tokens)
         self.consumer_threads = WARPGROUP * tile.warpgroups
         self.reads_ahead, self.in_flight = tile.reads_ahead(encoding), tile.batches_in_flight(encoding)
         self.shared_bytes = tile.shared_bytes(encoding)
@@ -97,7 +86,7 @@ class WgmmaGemm(Gemm):
         tile = self.tile
         thread = Int32(cute.arch.thread_idx()[0])
         warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
-        ring, me = self._divide_shared_memory(thread, warp >> 2)
+        ring, inbox, me = self._divide_shared_memory(thread, warp >> 2)
         # A step of unknown sign would have every loop over tiles compiled for both directions.
         schedule = schedule._replace(workers=cutlass.max(schedule.workers, 1))
 
@@ -105,7 +94,7 @@ class WgmmaGemm(Gemm):
         if warp == 0:
             self.feed.set_up(ring, maps, fillers=2, releases=4 * tile.warpgroups)
         if cutlass.const_expr(tile.split > 1):
-            self.exchange.set_up(me.inbox, thread)
+            self.exchange.set_up(inbox, thread)
         cute.arch.sync_threads()
         if cutlass.const_expr(tile.split > 1):
             self.exchange.await_others()
@@ -117,23 +106,24 @@ class WgmmaGemm(Gemm):
         else:
             if cutlass.const_expr(self.moves_registers):
                 cute.arch.setmaxregister_increase(self.consumer_registers)
-            self._consume(problem, schedule, ring, mma, me)
+            self._consume(problem, schedule, ring, inbox, mma, me)
 
-    def _divide_shared_memory(self, thread: Int32, group: Int32) -> tuple[Ring, _Consumer]:
+    def _divide_shared_memory(self, thread: Int32, group: Int32) -> tuple[Ring, Inbox, Consumer]:
         """In order: the decoder's table, the ring, the inbox, staging, scales, barriers."""
         tile = self.tile
-        work = held_shared_base() + self.encoding.table_bytes
+        # Or the assembler would work the base out anew, slowly, at every stage.
+        work = Int32(cute.arch.make_warp_uniform(shared_base())) + self.encoding.table_bytes
         sides = work + tile.work_bytes(self.encoding)
         staging = sides - tile.warpgroups * tile.staging_bytes()
         side_bytes = geometry.side_bytes(tile.share, tile.group_features)
         barriers = sides + tile.warpgroups * side_bytes
         outlet = Outlet(staging + group * tile.staging_bytes(), sides + group * side_bytes)
         inbox = Inbox(staging - tile.inbox_bytes(), barriers + geometry.BARRIER_BYTES - 8)
-        return Ring.at(self, work, barriers), _Consumer(thread & 127, group, outlet, inbox)
+        return Ring.at(self, work, barriers), inbox, Consumer(thread & 127, group, outlet)
 
     @cute.jit
     def _consume(
-        self, problem: Problem, schedule: Schedule, ring: Ring, mma: cute.TiledMma, me: _Consumer
+        self, problem: Problem, schedule: Schedule, ring: Ring, inbox: Inbox, mma: cute.TiledMma, me: Consumer
     ) -> None:
         tile, epilogue = self.tile, self.epilogue
         if problem.settled == 0:
@@ -149,30 +139,31 @@ class WgmmaGemm(Gemm):
 
         cursor = Cursor.start()
         if cutlass.const_expr(tile.split > 1):
-            fits = self._publish(problem, fetched, me)
+            fits = epilogue.prepare(problem, fetched, me)
             [sums], _ = self._multiply(Schedule.k_range(schedule, self), ring, cursor, mma, me)
-            share = self.exchange.add_up(me.inbox, thread, sums)
+            share = self.exchange.add_up(inbox, thread, sums)
             end = cutlass.min(problem.m, corner[0] + self.exchange.own_tokens())
-            self._finish(self.rounds, fits, problem._replace(m=end), [share], corner, me)
+            epilogue.finish(problem._replace(m=end), fits, [share], corner, me)
         else:
             for index in cutlass.range(Schedule.first(self), schedule.tiles, schedule.workers, unroll=1):
-                fits = self._publish(problem, fetched, me)
+                fits = self.epilogue.prepare(problem, fetched, me)
                 following = corner
+                # Ahead of the MMAs, so that nothing comes between them and their results' way out.
                 if index + schedule.workers < schedule.tiles:
                     following = self._corner(schedule, index + schedule.workers, me)
                     fetched = self.epilogue.fetch(problem, me.thread, *following)
                 rows, cursor = self._multiply(Schedule.k_range(schedule, self), ring, cursor, mma, me)
-                self._finish(self.rounds, fits, problem, rows, corner, me)
+                self.epilogue.finish(problem, fits, rows, corner, me)
                 corner = following
 
-    def _corner(self, schedule: Schedule, index: Int32, me: _Consumer) -> tuple[Int32, Int32]:
+    def _corner(self, schedule: Schedule, index: Int32, me: Consumer) -> tuple[Int32, Int32]:
         """Of the outputs that this warpgroup stores."""
         token, feature = schedule.corner(self, index)
         return token + Schedule.rank(self) * self.tile.share, feature + me.group * self.tile.group_features
 
     @cute.jit
     def _multiply(
-        self, k_range: tuple, ring: Ring, cursor: Cursor, mma: cute.TiledMma, me: _Consumer
+        self, k_range: tuple, ring: Ring, cursor: Cursor, mma: cute.TiledMma, me: Consumer
     ) -> tuple:
         """A tile's sums, as [16 features][8 tokens][4 sums], and the cursor after it."""
         tile = self.tile
@@ -204,22 +195,21 @@ class WgmmaGemm(Gemm):
         stages: tuple[Int32, Cursor, Cursor],
         ready: list,
         mma: cute.TiledMma,
-        me: _Consumer,
+        me: Consumer,
     ) -> list:
-        """Issue a stage in batches, decoding each while the one before it is still being multiplied.
+        """Issue a stage in batches, decoding each while those before it are still being multiplied.
 
         A tile that reads ahead is given its first unit `ready`, and returns that of the next stage.
         """
         tile, (previous, cursor, ahead) = self.tile, stages
         for unit in range(tile.depth):
             loaded = ready or self._load(ring, cursor, unit, me)
+            next_unit = (cursor, unit + 1) if unit + 1 < tile.depth else (ahead, 0)
             for first in range(0, self.unit_steps, _BATCH_STEPS):
                 steps = range(first, first + _BATCH_STEPS)
                 fragments = [[self._fragment(mma, words, step) for words in loaded] for step in steps]
                 if self.reads_ahead and first == self.unit_steps - _STEPS_AHEAD:
-                    ready = self._load(
-                        ring, *((cursor, unit + 1) if unit + 1 < tile.depth else (ahead, 0)), me
-                    )
+                    ready = self._load(ring, *next_unit, me)
                 warpgroup.fence()
                 for step, rows in zip(steps, fragments, strict=True):
                     x = cute.append_ones(x_tiles[None, None, unit * self.unit_steps + step, cursor.slot], 3)
@@ -231,7 +221,7 @@ class WgmmaGemm(Gemm):
                     self._release(ring, previous, me)
         return ready
 
-    def _load(self, ring: Ring, cursor: Cursor, unit: int, me: _Consumer) -> list:
+    def _load(self, ring: Ring, cursor: Cursor, unit: int, me: Consumer) -> list:
         """One unit of each row tile. A stage's first unit waits for the stage."""
         if unit == 0:
             ring.await_full(cursor)
@@ -248,50 +238,5 @@ class WgmmaGemm(Gemm):
             words[index] = word
         return fragment
 
-    def _release(self, ring: Ring, slot: Int32, me: _Consumer) -> None:
+    def _release(self, ring: Ring, slot: Int32, me: Consumer) -> None:
         Ring.release(ring, slot, when=(slot >= 0) & (me.thread & 31 == 0))
-
-    def _sync_group(self, me: _Consumer) -> None:
-        cute.arch.barrier(barrier_id=1 + me.group, number_of_threads=WARPGROUP)
-
-    def _publish(self, problem: Problem, fetched: tuple, me: _Consumer) -> list[Boolean]:
-        """Share a tile's scales, and say which of the short ways out they allow."""
-        self.epilogue.publish(problem, fetched, me.outlet.side, me.thread)
-        self._sync_group(me)
-        return [way.suffice(problem, me.outlet.side, me.thread) for way in self.rounds]
-
-    @cute.jit
-    def _finish(
-        self, ways: cutlass.Constexpr, fits: list, problem: Problem, sums: list, corner: tuple, me: _Consumer
-    ) -> None:
-        """By the first of the short `ways` that fits."""
-        if cutlass.const_expr(not ways):
-            self._finish_staged(problem, sums, corner, me)
-        elif fits[0]:
-            self._finish_in_registers(ways[0], problem, sums, corner, me)
-        else:
-            self._finish(ways[1:], fits[1:], problem, sums, corner, me)
-
-    def _round(self, sums: list, start: int) -> list:
-        return [row[start // 8 : (start + self.tile.round_tokens) // 8] for row in sums]
-
-    def _finish_in_registers(
-        self, rounds: Rounds, problem: Problem, sums: list, corner: tuple, me: _Consumer
-    ) -> None:
-        patch = rounds.open(problem, me.outlet.side, me.outlet.staging, me.thread, corner)
-        for index, start in enumerate(range(0, self.tile.share, self.tile.round_tokens)):
-            rounds.finish(problem, patch, self._round(sums, start), index, lambda: self._sync_group(me))
-
-    @cute.jit
-    def _finish_staged(self, problem: Problem, sums: list, corner: tuple, me: _Consumer) -> None:
-        tile, (staging, side) = self.tile, me.outlet
-        patch = staging + (me.thread >> 5) * (4 * UNIT_ROWS * tile.row_tiles)
-        tokens = cutlass.min(problem.m - corner[0], tile.share)
-        for start in cutlass.range(0, tokens, tile.round_tokens, unroll=1):
-            for first_token in cutlass.range_constexpr(0, tile.share, tile.round_tokens):
-                if start == first_token:
-                    self.epilogue.stage(patch, me.thread & 31, self._round(sums, first_token))
-            self._sync_group(me)
-            extent = (cutlass.min(tokens - start, tile.round_tokens), problem.n - corner[1])
-            self.epilogue.drain(problem, [staging], "shared", side, me.thread, corner, extent, start)
-            self._sync_group(me)

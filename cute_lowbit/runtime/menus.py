@@ -7,9 +7,7 @@ from typing import TypeVar
 Tile = TypeVar("Tile")
 
 # How much each M counts. Batches and chunks of a prompt are most often powers of two.
-_WEIGHTS = dict.fromkeys((32, 64, 128, 256, 512, 1024, 2048, 4096, 8192), 1.0) | dict.fromkeys(
-    (96, 192, 384, 640), 0.2
-)
+_WEIGHTS = {2**power: 1.0 for power in range(5, 14)} | dict.fromkeys((96, 192, 384, 640), 0.2)
 _TYPICAL_M = sorted(_WEIGHTS)
 
 

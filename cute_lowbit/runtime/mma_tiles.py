@@ -47,7 +47,7 @@ def _streaming_tile(device: Device, encoding: Encoding, rows: int, units: int, t
         elif tokens == 1:
             tiles[:0] = _whole(device, encoding, rows, units, blocks)
         if _has_huge_table(encoding):
-            tiles[:0] = _crowd(rows, tokens)
+            tiles[:0] = _crowd(device, encoding, rows, tokens)
         for tile in tiles:
             if tile.shared_bytes(encoding) <= shared_room(device.shared_bytes, blocks):
                 return tile
@@ -59,11 +59,13 @@ def _has_huge_table(encoding: Encoding) -> bool:
     return encoding.table_bytes > shared_room(LARGEST_SHARED_BYTES, 2)
 
 
-def _crowd(rows: int, tokens: int) -> Iterator[MmaTile]:
+def _crowd(device: Device, encoding: Encoding, rows: int, tokens: int) -> Iterator[MmaTile]:
     """As many warps as have registers. So many share a part of K that they meet only every other unit."""
     if tokens <= 8 and _CROWDED_ROWS <= rows <= _MOST_BUSY_WARPS // 2:
         parts = _power_of_two(_MOST_BUSY_WARPS // rows)
-        yield from (MmaTile(tokens, 1, rows, parts, 2, stages, folds_steps=tokens == 1) for stages in (3, 2))
+        # The same code takes a few more registers on Blackwell.
+        folds = tokens == 1 and (device.target == "sm_90a" or not encoding.extra_registers)
+        yield from (MmaTile(tokens, 1, rows, parts, 2, stages, folds_steps=folds) for stages in (3, 2))
 
 
 def _power_of_two(most: int) -> int:
