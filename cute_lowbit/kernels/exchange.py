@@ -41,17 +41,18 @@ class Exchange:
 
     @cute.jit
     def set_up(self, inbox: Inbox, thread: Int32) -> None:
-        """By every thread, before a block barrier. Each must then call `await_others`."""
+        """By every thread, before a block barrier. Each must call `open` after it."""
         if thread == 0:
-            barrier = barrier_at(inbox.barrier, 0)
-            cute.arch.mbarrier_init(barrier, 1)
-            size = Exchange.own_tokens(self) * (4 * self.tile.features * (self.tile.split - 1))
-            cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
+            cute.arch.mbarrier_init(barrier_at(inbox.barrier, 0), 1)
             cute.arch.mbarrier_init_fence()
         cute.arch.cluster_arrive_relaxed()
 
-    def await_others(self) -> None:
-        """Until their inboxes are set up."""
+    @cute.jit
+    def open(self, inbox: Inbox, thread: Int32) -> None:
+        """Say how much will arrive, and wait until the other blocks' inboxes are set up."""
+        if thread == 0:
+            size = Exchange.own_tokens(self) * (4 * self.tile.features * (self.tile.split - 1))
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier_at(inbox.barrier, 0), size)
         cute.arch.cluster_wait()
 
     def add_up(self, inbox: Inbox, thread: Int32, fragments: _Fragments) -> _Fragments:

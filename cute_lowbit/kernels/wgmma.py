@@ -97,7 +97,7 @@ class WgmmaGemm(Gemm):
             self.exchange.set_up(inbox, thread)
         cute.arch.sync_threads()
         if cutlass.const_expr(tile.split > 1):
-            self.exchange.await_others()
+            self.exchange.open(inbox, thread)
 
         if warp >= 4 * tile.warpgroups:
             if cutlass.const_expr(self.moves_registers):
