@@ -1,10 +1,12 @@
 """Every layer behaves as PyTorch expects of a module."""
 
 import copy
+import gc
 import pickle
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cute_lowbit import BitLinear
@@ -94,6 +96,21 @@ def test_repeated_calls_are_replayed_on_their_own_inputs(machine, kind):
         made.check(y, x)
     replays = [replay for known in made.layer._replays.values() for replay in known if replay.repeat]
     assert len(replays) == (machine.target != "cpu")
+
+
+@on(ONE_OF_EACH)
+def test_no_call_keeps_its_tensors(machine, kind):
+    """The first call is plain, the second is watched and the third replayed."""
+    made = subject(kind, machine.device)
+    with machine.running() as simulation:
+        for _ in range(3):
+            x = made.inputs(2)
+            storages = [StorageWeakRef(each.untyped_storage()) for each in (x, made.layer(x))]
+            del x
+            if simulation:
+                simulation.launches.clear()
+                gc.collect()
+            assert [storage.expired() for storage in storages] == [True, True]
 
 
 @on(ONE_OF_EACH)

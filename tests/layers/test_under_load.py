@@ -1,6 +1,7 @@
 """What only a GPU shows: graphs, streams, overlapping kernels and very large tensors."""
 
 import copy
+import gc
 import random
 from functools import partial
 
@@ -175,6 +176,7 @@ def test_ten_thousand_random_calls_are_right_and_leak_nothing():
         for function, inputs, want, tolerance in row_wise_calls(rows)
     ]
     wrong = torch.zeros(2, dtype=torch.int64, device=GPU_DEVICE)
+    gc.collect()  # Or what earlier tests left behind would make room for a leak.
     streams, held = two_streams(), torch.cuda.memory_allocated()
     for _ in range(10_000):
         function, inputs, want, bound = choose.choice(calls)
