@@ -203,10 +203,8 @@ class MmaGemm(Gemm):
             cutlass.min(8 * group + (warp.lane & 7), warp.tokens - 1) for group in range(self.token_groups)
         ]
         for step in range(0, self.unit_steps, 2):
-            line, piece = (
-                unit * self.unit_x_bytes + step // 4 * SWIZZLE_BYTES,
-                step % 4 * 2 + (warp.lane >> 3),
-            )
+            line = unit * self.unit_x_bytes + step // 4 * SWIZZLE_BYTES
+            piece = step % 4 * 2 + (warp.lane >> 3)
             pairs = [ptx.load_matrices(slot + self._x_place(token, piece) + line) for token in tokens]
             for half in range(2):
                 yield step + half, {group: x[2 * half : 2 * half + 2] for group, x in enumerate(pairs)}

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from cute_lowbit.formats import qtip, qtip_units
+from cute_lowbit.kernels.geometry import MmaTile
 from cute_lowbit.runtime import gemm
 from cute_lowbit.runtime.devices import device_for
 from tests.support import trellis
 from tests.support.compare import assert_same_bits
+from tests.support.forced import forcing
 from tests.support.grouped import assert_as_accurate_as_torch
 from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, SIMULATED, on
 from tests.support.trellis import config
@@ -80,6 +82,15 @@ def test_every_shape_of_shared_table(machine, copies, signed):
             pytest.skip("this GPU has no room for the table")
         gemm.multiply(device, "auto", encoding, machine.put(x), layer._weights, out, False, None, layer._tlut)
     assert_as_accurate_as_torch(out, x, problem.decoded().T.half())
+
+
+@on(ONE_OF_EACH[1:])
+@pytest.mark.parametrize(("bits", "k"), [(2, 2560), (3, 1152), (4, 160)])
+def test_one_token_in_two_columns(machine, bits, k):
+    problem, x = trellis.problem(96, k, config("quantlut_sym", bits)), torch.randn(1, k).half()
+    with forcing(lambda *_: MmaTile(1, 1, 3, 2, depth=2, stages=2, folds_steps=True)):
+        got = product(machine, problem, x, sm_count=1)
+    assert_as_accurate_as_torch(got, x, problem.decoded().T.half())
 
 
 @on(SIMULATED + GPU)
