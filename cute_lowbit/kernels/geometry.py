@@ -120,7 +120,7 @@ class WgmmaTile(NamedTuple):
     """Units of K per stage."""
     stages: int
     split: int
-    """Blocks of a cluster that share K, for one row tile. With 1, blocks are persistent instead."""
+    """Blocks of a cluster that share K, which needs `row_tiles` of 1. With 1, blocks are persistent."""
 
     @property
     def group_features(self) -> int:

@@ -51,10 +51,9 @@ def _loops_around(code, pattern):
         for address, name, _ in code
         if re.fullmatch(pattern, name)
     }
-    # Only a tile that is short of tokens enters the loop over strips, which lies inside that over stages.
-    strips = {inner for inner in loops for outer in loops if outer[0] < inner[0] and inner[1] < outer[1]}
-    whole = [(at, name) for at, name, _ in code if not any(first <= at <= last for first, last in strips)]
-    return [[name for at, name in whole if first <= at <= last] for first, last in loops - strips]
+    # The loop over strips of tokens lies inside that over stages, and counts once with it.
+    loops -= {inner for inner in loops for outer in loops if outer[0] < inner[0] and inner[1] < outer[1]}
+    return [[name for address, name, _ in code if first <= address <= last] for first, last in loops]
 
 
 def _published():
