@@ -1,6 +1,7 @@
 """A second opinion on a launch that the simulator has captured, from the static checker `sentryward`."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -22,6 +23,19 @@ def reports(launch, decisions=()):
         return
     for taken in (False, True):
         yield from reports(launch, [*decisions, {"line": report["location"]["line"], "taken": taken}])
+
+
+def assert_race_free(launch):
+    for report in reports(launch):
+        assert report["result"] == "race_free", report["diagnostics"]
+
+
+def without_line(ptx, number):
+    """A poll becomes an instant success."""
+    lines = ptx.split("\n")
+    poll = re.match(r"\s*mbarrier\.try_wait\S* (\w+),", lines[number])
+    lines[number] = f"setp.eq.u32 {poll[1]}, 0, 0;" if poll else ""
+    return "\n".join(lines)
 
 
 def _verify(ptx, description):

@@ -17,6 +17,7 @@ from cute_lowbit.runtime import gemm
 from cute_lowbit.sim import SimulationError
 from cute_lowbit.sim.simulation import SCHEDULES
 from tests.support import racecheck
+from tests.support.racecheck import assert_race_free, without_line
 from tests.tcgen05.cases import COMPUTED_TRELLIS, GPTQ, TERNARY, TRELLIS, Format, simulating
 
 WAIT_OR_FENCE = re.compile(
@@ -71,11 +72,6 @@ class Kernel(NamedTuple):
         return None
 
 
-def assert_race_free(launch):
-    for report in racecheck.reports(launch):
-        assert report["result"] == "race_free", report["diagnostics"]
-
-
 @pytest.mark.parametrize(
     ("kernel", "m", "row_blocks", "stages", "dtype"),
     [
@@ -99,14 +95,6 @@ def test_sentryward_finds_no_race_around_a_shared_table():
     ptx, look_ups = re.subn(look_up, rf"or.b32 \1, {mask}, \2;", launch.ptx)
     assert look_ups == 32
     assert_race_free(replace(launch, ptx=ptx))
-
-
-def without_line(ptx, number):
-    """A poll becomes an instant success."""
-    lines = ptx.split("\n")
-    poll = re.match(r"\s*mbarrier\.try_wait\S* (\w+),", lines[number])
-    lines[number] = f"setp.eq.u32 {poll[1]}, 0, 0;" if poll else ""
-    return "\n".join(lines)
 
 
 @pytest.mark.parametrize("kernel", [Kernel(TERNARY, 1), Kernel(TERNARY, 2), Kernel(TRELLIS, 1)], ids=str)

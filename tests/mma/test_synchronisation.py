@@ -1,0 +1,48 @@
+"""Parts of K that end at different times meet without a race.
+
+NVIDIA's racecheck objects to this tile, across its last barrier. So two other checkers go over it.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cute_lowbit import simulate
+from cute_lowbit.kernels.geometry import MmaTile
+from cute_lowbit.sim import SimulationError
+from cute_lowbit.sim.simulation import SCHEDULES
+from tests.support import grouped, racecheck
+from tests.support.forced import forcing
+
+TILE = MmaTile(tokens=16, row_tiles=1, row_warps=2, k_warps=6, depth=1, stages=3, blocks=2)
+# One block has a spare warp in each part. Two parts of six go on for a fourth stage, and wrap the ring.
+N, K, SM_COUNT = 48, 2560, 2
+
+
+def checked_launch(schedule):
+    made, x = grouped.checkpoint(N, K, bias=True), torch.randn(TILE.tokens, K).bfloat16()
+    with forcing(lambda *_: TILE), simulate("sm_90a", schedule) as run:
+        run.sm_count = SM_COUNT
+        got = made.layer()(x)
+    grouped.assert_as_accurate_as_torch(got, x, made.weights(x.dtype), made.bias)
+    return run.launches[0]
+
+
+def without_the_last_barrier(launch):
+    barriers = [number for number, line in enumerate(launch.ptx.split("\n")) if "bar.sync" in line]
+    return replace(launch, ptx=racecheck.without_line(launch.ptx, barriers[-1]))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_simulator_finds_a_race_only_without_the_last_barrier(schedule):
+    broken = without_the_last_barrier(checked_launch(schedule))
+    with pytest.raises(SimulationError) as caught, simulate("sm_90a", schedule) as run:
+        run.execute(broken)
+    assert caught.value.rule == "race"
+
+
+def test_sentryward_finds_a_race_only_without_the_last_barrier():
+    launch = checked_launch("eager")
+    racecheck.assert_race_free(launch)
+    assert next(racecheck.reports(without_the_last_barrier(launch)))["result"] == "potential_race"
