@@ -1,6 +1,6 @@
 """Parts of K that end at different times meet without a race.
 
-NVIDIA's racecheck objects to this tile, across its last barrier. So two other checkers go over it.
+Version 2025.3 of NVIDIA's racecheck reports a false race in this tile, across its last barrier.
 """
 
 from dataclasses import replace
