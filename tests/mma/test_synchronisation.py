@@ -8,13 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cute_lowbit import simulate
 from cute_lowbit.kernels.geometry import MmaTile
 from cute_lowbit.sim import SimulationError
 from cute_lowbit.sim.simulation import SCHEDULES
 from tests.support import grouped, racecheck
 from tests.support.forced import forcing
+from tests.support.machines import Machine
 
+HOPPER = Machine("sm_90a", "auto")
 TILE = MmaTile(tokens=16, row_tiles=1, row_warps=2, k_warps=6, depth=1, stages=3, blocks=2)
 # One block has a spare warp in each part. Two parts of six go on for a fourth stage, and wrap the ring.
 N, K, SM_COUNT = 48, 2560, 2
@@ -22,8 +23,7 @@ N, K, SM_COUNT = 48, 2560, 2
 
 def checked_launch(schedule):
     made, x = grouped.checkpoint(N, K, bias=True), torch.randn(TILE.tokens, K).bfloat16()
-    with forcing(lambda *_: TILE), simulate("sm_90a", schedule) as run:
-        run.sm_count = SM_COUNT
+    with forcing(lambda *_: TILE), HOPPER.running(schedule, SM_COUNT) as run:
         got = made.layer()(x)
     grouped.assert_as_accurate_as_torch(got, x, made.weights(x.dtype), made.bias)
     return run.launches[0]
@@ -37,7 +37,7 @@ def without_the_last_barrier(launch):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_simulator_finds_a_race_only_without_the_last_barrier(schedule):
     broken = without_the_last_barrier(checked_launch(schedule))
-    with pytest.raises(SimulationError) as caught, simulate("sm_90a", schedule) as run:
+    with pytest.raises(SimulationError) as caught, HOPPER.running(schedule) as run:
         run.execute(broken)
     assert caught.value.rule == "race"
 
