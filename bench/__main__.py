@@ -6,7 +6,8 @@ from pathlib import Path
 
 from bench import report
 from bench.peers import Peers
-from cute_lowbit.measure import command
+from cute_lowbit import cli
+from cute_lowbit.measure import runs
 from cute_lowbit.measure.records import Record
 
 
@@ -16,23 +17,19 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument(
         "records", nargs="*", type=Path, help="for merge: records whose cells replace --out's"
     )
-    command.add_run_arguments(parser, default_out=report.RESULTS)
+    cli.bench.add_run_arguments(parser, default_out=report.RESULTS)
     args = parser.parse_args(argv)
     if bool(args.records) != (args.action == "merge"):
         parser.error("merge, and nothing else, takes records")
-    try:
-        return _act(args)
-    except command.USER_ERRORS as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+    return cli.exit_status(lambda: _act(args))
 
 
 def _act(args: argparse.Namespace) -> int:
     if args.action == "run":
-        record = command.measure(args, Peers())
-        command.show(record)
+        record = runs.measure(cli.bench.plan(args, Peers()), args.out, args.timeout)
+        runs.show(record)
         print(report.ratios(record))
-        return command.status(record)
+        return runs.status(record)
     if args.action == "merge":
         written = [Record.load(path).merge_into(args.out) for path in args.records]
     else:

@@ -1,17 +1,14 @@
 """Low-bit LLM weights, multiplied without being expanded in memory."""
 
-from cute_lowbit.checkpoints import from_pretrained
-from cute_lowbit.layers.bitlinear import BitLinear
-from cute_lowbit.layers.gptq import GPTQLinear
-from cute_lowbit.layers.trellis import TrellisLinear
-from cute_lowbit.ops.bitnet import bitlinear_fused_int8xint2, pack_int2, quantize_activations, unpack_int2
-from cute_lowbit.ops.bits import packbits, unpackbits
-from cute_lowbit.ops.bits_segments import segment_packbits
-from cute_lowbit.ops.q4_matrix import Q4Matrix
-from cute_lowbit.ops.qtip_decode import decode_compressed
-from cute_lowbit.sim import SimulationError, simulate
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from cute_lowbit._public import *  # noqa: F403
+
+__all__ = [  # noqa: F405
     "BitLinear",
     "GPTQLinear",
     "Q4Matrix",
@@ -28,3 +25,16 @@ __all__ = [
     "unpack_int2",
     "unpackbits",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The names are imported on first use, so that `cute-lowbit --help` does not wait for PyTorch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    public = importlib.import_module("cute_lowbit._public")
+    globals().update({each: getattr(public, each) for each in __all__})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -72,8 +72,8 @@ def targets_for(kind: str, *, sparse: bool = False) -> tuple[str, ...]:
     kind = as_choice("kind", kind, KINDS)
     if kind == "i8":
         return ("sm_100a", "sm_110a")
-    families = () if sparse and kind in FP4_KINDS else ("sm_100f", "sm_103f", "sm_110f")
-    return ("sm_100a", "sm_103a", "sm_110a", *families)
+    families = () if sparse and kind in FP4_KINDS else ("sm_100f", "sm_103f", "sm_107f", "sm_110f")
+    return ("sm_100a", "sm_103a", "sm_107a", "sm_110a", *families)
 
 
 def supports(target: str, kind: str, *, sparse: bool = False) -> bool:

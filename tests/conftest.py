@@ -4,6 +4,7 @@ import torch
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "oldest_dsl: the sample that CI repeats on the oldest DSL")
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,18 @@
+import os
 import re
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
 
+import cute_lowbit
 from cute_lowbit import cli
-from cute_lowbit.commands import check
 from cute_lowbit.formats import bitnet
-from cute_lowbit.measure import catalogue
-from cute_lowbit.runtime import build, cache
+from cute_lowbit.measure import catalogue, check
+from cute_lowbit.runtime import build, toolchain
 from tests.checkpoints.made import grouped_model
 from tests.support.machines import gpu_only
 from tests.support.subjects import MAKERS, subject
@@ -34,7 +39,7 @@ def test_check_fails_on_a_wrong_answer(no_gpu, capsys, monkeypatch):
 
 
 def test_check_does_not_pass_by_checking_nothing(no_gpu, capsys, monkeypatch):
-    monkeypatch.setattr(cache, "dsl_version", lambda: None)
+    monkeypatch.setattr(toolchain, "dsl_version", lambda: None)
     assert cli.main(["check"]) == 2
     assert "the CuTe DSL is not installed" in capsys.readouterr().out
 
@@ -79,6 +84,7 @@ def test_build_takes_a_model(tmp_path, monkeypatch):
         (["--target", "sm_80"], "nothing to build"),
         (["--target", "sm_80", "--shapes", "16by32"], "wanted NxK"),
         (["--target", "sm_80", "--shapes", "4096"], "wanted NxK"),
+        (["--target", "sm_80", "--shapes", "16x32", "--formats", "gguf"], "--formats has 'gguf'"),
         (["--target", "sm_87", "--shapes", "16x32"], "--sm-count"),
         (["--target", "sm_80", "--shapes", "16x32", "--sm-count", "0"], "at least 1"),
     ],
@@ -86,3 +92,31 @@ def test_build_takes_a_model(tmp_path, monkeypatch):
 def test_build_names_a_bad_option(options, message, tmp_path, capsys):
     assert cli.main(["build", "--out", str(tmp_path), *options]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_help_and_the_version_import_no_torch():
+    code = """
+import contextlib, sys
+from cute_lowbit import cli
+for words in (["--version"], ["--help"], *([name, "--help"] for name in cli._COMMANDS)):
+    with contextlib.suppress(SystemExit):
+        cli.main(words)
+assert "torch" not in sys.modules
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed.startswith(f"cute-lowbit {cute_lowbit.__version__}\n")
+    assert "--prompt" in printed
+
+
+def test_ctrl_c_prints_no_traceback():
+    """The signal reaches the whole process group, as it does from a terminal."""
+    command = [sys.executable, "-u", "-m", "cute_lowbit.cli", "check"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # A shell's background jobs ignore the signal, and would pass that on.
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
+        process.stdout.readline()
+        time.sleep(0.1)
+        os.killpg(process.pid, signal.SIGINT)
+        errors = process.communicate()[1]
+    assert (process.returncode, errors.strip()) == (130, "")

@@ -15,7 +15,8 @@ import torch
 
 from bench import report
 from bench.peers import Peers
-from cute_lowbit.measure import bits, cases, catalogue, command, supervisor, tables, timing, worker
+from cute_lowbit import cli
+from cute_lowbit.measure import bits, cases, catalogue, supervisor, tables, timing, worker
 from cute_lowbit.measure.cases import OURS, Cell, Contender, Op
 from cute_lowbit.measure.records import Record, Result
 from cute_lowbit.runtime import build
@@ -166,16 +167,16 @@ class Troubled(cases.Problem):
 
 def arguments(*words):
     parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
+    cli.bench.add_arguments(parser)
     return parser.parse_args([str(word) for word in words])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_no_failure_loses_another_result(on_cpu, monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(catalogue.OPS, "trouble", Op("trouble", "Trouble", Troubled, ((8, 8),), (1, 2, 3, 4)))
-    plan = command._plan
-    monkeypatch.setattr(command, "_plan", lambda *given: dataclasses.replace(plan(*given), device="cpu"))
-    assert command.run(arguments("--ops", "trouble", "--out", tmp_path, "--timeout", 2)) == 1
+    plan = cli.bench.plan
+    monkeypatch.setattr(cli.bench, "plan", lambda *given: dataclasses.replace(plan(*given), device="cpu"))
+    assert cli.bench.run(arguments("--ops", "trouble", "--out", tmp_path, "--timeout", 2)) == 1
 
     cells = Record.load(tmp_path / "test-gpu.json").cells
     timed = {
@@ -207,12 +208,12 @@ def test_no_failure_loses_another_result(on_cpu, monkeypatch, tmp_path, capsys):
     ],
 )
 def test_bad_arguments_are_explained(words, message, capsys):
-    assert command.run(arguments(*words)) == 2
+    assert cli.main(["bench", *words]) == 2
     assert message in capsys.readouterr().err
 
 
 def test_filters_pick_cells():
-    plan = command._plan(
+    plan = cli.bench.plan(
         arguments("--ops", "w2a8,qtip?", "--shapes", "2560x6912", "--ms", "1,16"), worker.Rivals()
     )
     assert plan.cells == [Cell("w2a8", 2560, 6912, 1), Cell("w2a8", 2560, 6912, 16)]
@@ -263,7 +264,7 @@ def test_speedups_are_against_the_best_peer_over_every_shape():
 def test_compare_shows_gpus_side_by_side(tmp_path, capsys):
     first, second = (record_of(device).merge_into(tmp_path) for device in ("A100", "B200"))
     first.write_text(first.read_text().replace("\n", "\r\n"), encoding="utf-8-sig")
-    assert command.run(arguments("--compare", first, second, "--out", tmp_path)) == 0
+    assert cli.bench.run(arguments("--compare", first, second, "--out", tmp_path)) == 0
     header = capsys.readouterr().out.splitlines()[2]
     assert "cute_lowbit:mma on A100" in header
     assert "cute_lowbit:mma on B200" in header

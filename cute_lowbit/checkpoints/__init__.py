@@ -18,7 +18,7 @@ def require_extra() -> None:
 def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, backend: str = "auto", **kwargs: Any) -> Any:
     """A transformers model whose low-bit layers run on our kernels.
 
-    Reads BitNet, GPTQ, QTIP, and 4-bit AWQ and compressed-tensors checkpoints. The keywords are those of
+    Reads BitNet, GPTQ, AWQ, auto-round, compressed-tensors and QTIP checkpoints. The keywords are those of
     transformers (`dtype`, `revision`, `attn_implementation`, ...), with `device_map` naming one device.
     Under `torchrun` each process gets its share of the model: `tensor_parallel=False` gives it the whole,
     and a process group shares the model among that group.

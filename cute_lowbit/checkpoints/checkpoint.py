@@ -1,9 +1,9 @@
-"""What a folder holds: which method, which architecture, and which of its layers are quantised."""
+"""What a folder holds: which method, which architecture, and what each of its tensors is for."""
 
-import copy
 import os
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,99 +11,160 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
-from cute_lowbit.checkpoints import files, gptq
-from cute_lowbit.checkpoints.bitnet import BitNet
+from cute_lowbit.checkpoints import architecture, files, wrappers
 from cute_lowbit.checkpoints.files import Tensors, read_json
-from cute_lowbit.checkpoints.method import FLOATS, Method, Slot
-from cute_lowbit.checkpoints.qtip import Qtip
+from cute_lowbit.checkpoints.methods import method_of
+from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
+from cute_lowbit.checkpoints.names import Names
 from cute_lowbit.layers.base import PackedLinear
 
-_METHODS: dict[str, type[Method]] = {
-    "bitnet": BitNet,
-    "gptq": gptq.Gptq,
-    "awq": gptq.Awq,
-    "compressed-tensors": gptq.CompressedTensors,
-}
-_SIDE_FILES = ("quantize_config.json", "quant_config.json")
 _CAST_AT_ONCE = 2**18
 
 
 class Checkpoint:
-    """Opening one checks its settings and reads no tensor."""
+    """Opening one checks its settings and finds a use for every tensor. It reads none of them."""
 
     def __init__(self, source: str | os.PathLike[str], dtype: Any = None, **options: Any) -> None:
         """`options` are the hub's, or override the config. The others are left in `self.options`."""
-        self.folder = files.locate(source, **{k: options.pop(k) for k in options.keys() & files.HUB_OPTIONS})
-        settings = read_json(self.folder / "config.json")
-        self.method = _method(self.folder, settings)
-        self.config, self.options = _architecture(self.folder / "config.json", settings, options)
-        self.config.dtype = _dtype(dtype, self.config.dtype, self.method)
+        hub_options = {key: options.pop(key) for key in options.keys() & files.HUB_OPTIONS}
+        self.folder = files.whole_model(files.locate(source, **hub_options))
+        files.refuse_adapter(self.folder)
+        path = self.folder / "config.json"
+        self._settings = read_json(path)
+        self.method = method_of(self.folder, self._settings)
+        config, self.options = architecture.configure(path, self._settings, options)
         self.tensors = Tensors(self.folder, self.method.settings.get("model_file_base_name"))
-        with torch.device("meta"):
-            self.skeleton = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)](
-                copy.deepcopy(self.config)
-            )
-        self.slots = self._quantised_slots()
-        if any(slot.is_head for slot in self.slots):
-            self.config.tie_word_embeddings = False
+        self.skeleton = architecture.skeleton(path, config, self.tensors)
+        self.config = config if type(config) is type(self.skeleton.config) else config.get_text_config()
+        self.config.dtype = _dtype(dtype, config.dtype or config.get_text_config().dtype, self.method)
+        self.scaled_activations = [
+            wrappers.scale_activation(self.skeleton, name, self.tensors)
+            for name in self.method.scaled_activations(self.tensors)
+        ]
+        self.rotated = wrappers.down_projections(self.skeleton, path) if self.method.rotates else []
 
-    def _quantised_slots(self) -> list[Slot]:
-        slots, head = [], self.skeleton.get_output_embeddings()
+        self._names = Names(self.skeleton, self.tensors, self.options.get("key_mapping"))
+        self.slots: list[Slot] = []
+        self.dense_slots: list[Slot] = []
+        self._embeddings: list[Slot] = []
+        self._find_slots()
+        self.stored_names: dict[str, str] = {}
+        """Of the dense tensors, by their names in the model."""
+        self._converted: list[str] = []
+        self._unused: list[str] = []
+        self._parts: dict[str, list[str]] = defaultdict(list)
+        self._assign_tensors()
+
+    def _find_slots(self) -> None:
+        stored_names, head = self._names.modules(), self.skeleton.get_output_embeddings()
         for name, module in self.skeleton.named_modules():
             if isinstance(module, torch.nn.Linear | Conv1D):
-                n, k = module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape
-                slot = Slot(
-                    name, n, k, module.bias is not None, module is head, self.tensors, self.config.dtype
-                )
-                slots += [slot] if self.method.is_quantised(slot) else []
-        claimed = {slot.name for slot in slots}
-        for name in self.tensors.names():
-            owner, _, part = name.rpartition(".")
-            if part in self.method.marks and owner not in claimed:
-                raise self.tensors.error(
-                    name, f"belongs to no linear layer of {type(self.skeleton).__name__}"
-                )
-        if not slots:
+                role, is_transposed = "head" if module is head else "linear", isinstance(module, Conv1D)
+            elif isinstance(module, torch.nn.Embedding) and self.method.embedding_axis:
+                role, is_transposed = "embedding", self.method.embedding_axis == "k"
+            else:
+                continue
+            n, k = module.weight.T.shape if is_transposed else module.weight.shape
+            has_bias, stored = getattr(module, "bias", None) is not None, stored_names.get(name, name)
+            slot = Slot(name, stored, n, k, has_bias, role, self.tensors, self.config.dtype)
+            packed = self._embeddings if role == "embedding" else self.slots
+            (packed if self.method.is_quantised(slot) else self.dense_slots).append(slot)
+        if any(slot.role == "head" for slot in self.slots):
+            self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
+            self.skeleton.all_tied_weights_keys = {}
+
+    def _assign_tensors(self) -> None:
+        slots = [*self.slots, *self._embeddings]
+        packed, names, provided = {slot.stored_name for slot in slots}, self._names, set()
+        for stored in self.tensors.names():
+            owners = accumulate(stored.split("."), "{}.{}".format)
+            if owner := next((owner for owner in owners if owner in packed), None):
+                self._parts[owner].append(stored[len(owner) + 1 :])
+                continue
+            name, converted = names.in_model(stored)
+            if name in names.expected and not converted:
+                if (other := self.stored_names.setdefault(name, stored)) != stored:
+                    raise self.tensors.error(stored, f"and {other} are two names of one tensor")
+            elif name in names.expected and stored.rpartition(".")[2] not in self.method.marks:
+                self._converted.append(stored)
+                provided.update(converted)
+            elif names.is_unused(stored) and not names.is_computed(stored):
+                self._unused.append(stored)
+            elif not names.is_computed(stored):
+                raise self._stray(stored)
+        if not self.slots:
             raise ValueError(
                 f"{self.tensors.path} holds no {self.method.marks[0]} tensor, "
-                f"although {self.method.path.name} describes a quantised model"
+                f"although {self.method.settings.path.name} describes a quantised model"
             )
-        return slots
+        provided.update(self.stored_names, (f"{s.name}.{part}" for s in slots for part in ("weight", "bias")))
+        if missing := names.missing(provided):
+            others = f", and so are {len(missing) - 1} more" * (len(missing) > 1)
+            raise self.tensors.error(missing[0], f"is missing{others}; config.json describes such a tensor")
+
+    def _stray(self, stored: str) -> ValueError:
+        model = type(self.skeleton).__name__
+        if "experts" in stored:
+            return self.tensors.error(stored, "belongs to a quantised mixture of experts: not supported")
+        if stored.rpartition(".")[2] in self.method.marks:
+            return self.tensors.error(stored, f"belongs to no linear layer of {model}")
+        return self.tensors.error(
+            stored, f"is no tensor of {model}, and ignoring it could change the numbers"
+        )
 
     def packed_layers(self, device: torch.device, backend: str) -> Iterator[tuple[str, PackedLinear]]:
         """Read and repacked one at a time, so that no second copy of the checkpoint ever exists."""
         for slot in tqdm(self.slots, desc="Repacking layers"):
             slot.device = device
-            yield slot.name, self._build(slot, backend)
+            yield slot.name, self._build(slot, backend).to(self.config.dtype)
 
     def _build(self, slot: Slot, backend: str) -> PackedLinear:
         arguments = self.method.read(slot)
+        for part in self._parts[slot.stored_name]:
+            if part not in slot.dtypes:
+                raise slot.error(part, "is no part of such a layer, and ignoring it could change the numbers")
         try:
             return self.method.build(backend, **arguments)
         except (ValueError, TypeError) as error:
-            paths = sorted({str(self.tensors.file_of(f"{slot.name}.{part}")) for part in slot.dtypes})
-            raise ValueError(f"{' and '.join(paths)}: in {slot.name}, {error}") from error
+            paths = {str(self.tensors.file_of(f"{slot.stored_name}.{part}")) for part in slot.dtypes}
+            raise ValueError(f"{' and '.join(sorted(paths))}: in {slot.stored_name}, {error}") from error
 
     def dense_tensors(self) -> dict[str, torch.Tensor]:
-        """All the others. Checked here, because transformers takes any shape from a quantised checkpoint."""
-        skeleton, packed = self.skeleton, tuple(f"{slot.name}." for slot in self.slots)
-        expected = skeleton.state_dict()
-        in_fp32 = skeleton._keep_in_fp32_modules or skeleton._keep_in_fp32_modules_strict
-        dense = {}
-        for name in self.tensors.names():
-            if name.startswith(packed):
-                continue
-            like = expected.get(name, expected.get(f"{skeleton.base_model_prefix}.{name}"))
-            if like is None or not like.is_floating_point():
-                dense[name] = self.tensors.read(name)
+        """By stored name. Checked here, because transformers takes any shape from a quantised checkpoint."""
+        in_fp32 = self.skeleton._keep_in_fp32_modules or self.skeleton._keep_in_fp32_modules_strict
+        dense = {stored: self.tensors.read(stored, dtypes=FLOATS) for stored in self._converted}
+        for name, stored in self.stored_names.items():
+            like = self._names.expected[name]
+            if like.is_floating_point():
+                tensor = self.tensors.read(stored, [like.shape], FLOATS)
+                dense[stored] = tensor if in_fp32 else _cast(tensor, self.config.dtype)
             else:
-                tensor = self.tensors.read(name, [like.shape], FLOATS)
-                dense[name] = tensor if in_fp32 else _cast(tensor, self.config.dtype)
+                dense[stored] = self.tensors.read(stored, [like.shape])
+        for slot in self._embeddings:  # A look-up has no product to fuse the decoding into.
+            table = self._build(slot, "torch").dequantize().to(self.config.dtype)
+            stored = self.stored_names[f"{slot.name}.weight"] = f"{slot.stored_name}.weight"
+            dense[stored] = table if self.method.embedding_axis == "n" else table.T.contiguous()
         return dense
 
+    def unused_tensors(self) -> dict[str, torch.Tensor]:
+        """Those that only other programs run. They are kept so that saving loses nothing."""
+        return {name: self.tensors.read(name) for name in self._unused}
+
     def generation_config(self) -> Any:
+        """Settings that contradict each other are left for `generate` to refuse."""
         path = self.folder / "generation_config.json"
-        return transformers.GenerationConfig.from_dict(read_json(path)) if path.exists() else None
+        config = transformers.GenerationConfig()
+        if path.exists():
+            settings = read_json(path)
+        else:  # Old checkpoints keep them in config.json.
+            derived = transformers.GenerationConfig.from_model_config(self.config).to_diff_dict()
+            known = config.to_dict().keys() & self._settings.keys()
+            settings = {key: self._settings[key] for key in known} | derived
+        try:
+            return config.from_dict(settings)
+        except (ValueError, TypeError):
+            vars(config).update(settings)
+            return config
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -113,61 +174,6 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     for part in tensor.view(-1).split(_CAST_AT_ONCE):
         part.view(dtype).copy_(part.to(dtype))
     return tensor.view(dtype)
-
-
-def _method(folder: Path, config: dict[str, Any]) -> Method:
-    """config.json has the last word, and a side file fills in what it leaves out."""
-    path = folder / "config.json"
-    key = "quip_params" if config.get("quip_params") else "quantization_config"
-    settings = config.get(key) or {}
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path}: {key} is {settings!r}; wanted a JSON object")
-    if key == "quip_params":
-        return Qtip(settings, path)
-    settings = _given(settings)
-    side_file = next((folder / name for name in _SIDE_FILES if (folder / name).exists()), None)
-    beside = _given(read_json(side_file)) if side_file else {}
-    if not settings and not beside:
-        raise ValueError(
-            f"{path} has neither quantization_config nor quip_params, and there is no {_SIDE_FILES[0]}; "
-            "a model that is not quantised loads with transformers itself"
-        )
-    if side_file:
-        path = path if settings else side_file
-        settings = gptq.canonical(beside) | gptq.canonical(settings)
-    unnamed = "awq" if "zero_point" in settings else "gptq"
-    name = str(settings.get("quant_method") or settings.get("method") or unnamed).lower()
-    if name not in _METHODS:
-        raise ValueError(
-            f"{path}: quant_method is {name!r}; wanted {', '.join(_METHODS)}, or QTIP's quip_params"
-        )
-    return _METHODS[name](settings, path)
-
-
-def _given(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key.lower(): value for key, value in settings.items() if value is not None}
-
-
-def _architecture(
-    path: Path, settings: dict[str, Any], options: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
-    """The transformers config with the caller's overrides, and the options that were not overrides."""
-    model_type = settings.get("model_type")
-    known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
-    if not known or transformers.CONFIG_MAPPING[model_type] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(
-            f"{path}: model_type is {model_type!r}; wanted a causal language model "
-            f"that transformers {transformers.__version__} implements"
-        )
-    settings = {
-        key: value for key, value in settings.items() if key not in ("quantization_config", "auto_map")
-    }
-    try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(
-            settings, return_unused_kwargs=True, **options
-        )
-    except Exception as error:  # Its validators raise classes of their own.
-        raise ValueError(f"{path}: {error}") from error
 
 
 def _dtype(asked: Any, configured: Any, method: Method) -> torch.dtype:

@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import safetensors
@@ -19,6 +19,9 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _PICKLES = (".bin", ".pt", ".pth")
 _WEIGHT_SUFFIXES = (".safetensors", *_PICKLES)
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state")
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+PREVIOUS = ".cute_lowbit-previous"
+"""Holds the old model while `save_pretrained` replaces it."""
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
@@ -49,17 +52,42 @@ def locate(source: str | os.PathLike[str], subfolder: str = "", weights: bool = 
     return folder
 
 
+def whole_model(folder: Path) -> Path:
+    """The folder, unless a save was killed in the midst of replacing its model."""
+    is_interrupted = not (folder / "config.json").exists() and (folder / PREVIOUS / "config.json").exists()
+    return folder / PREVIOUS if is_interrupted else folder
+
+
+def refuse_adapter(folder: Path) -> None:
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(
+            f"{folder} holds adapter_config.json, and adapters are not supported; "
+            "move the adapter's files elsewhere to use the model without it"
+        )
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Takes UTF-8, 16 or 32, with or without a byte order mark."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing")
     try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
+        content = json.loads(path.read_bytes(), object_hook=_untagged)
+    except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds a {type(content).__name__}; wanted a JSON object")
     return content
+
+
+def _untagged(entry: dict[str, Any]) -> Any:
+    """transformers writes Infinity and NaN as objects."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+
+class _File(NamedTuple):
+    path: Path
+    shapes: dict[str, list[int]]
+    read: Callable[[str], torch.Tensor]
 
 
 class Tensors:
@@ -67,25 +95,33 @@ class Tensors:
 
     def __init__(self, folder: Path, base_name: str | None = None) -> None:
         self.path = _find_weights(folder, base_name)
-        self._sources: dict[str, tuple[Path, Callable[[str], torch.Tensor]]] = {}
+        self._sources: dict[str, _File] = {}
         listed = _weight_map(self.path) if self.path.suffix == ".json" else {}
         for path in sorted(set(listed.values())) or [self.path]:
             if not path.is_file():
                 held = next((f", which holds {name}," for name in listed if listed[name] == path), "")
                 raise FileNotFoundError(f"{path}{held} is missing")
-            names, read = _open_pickle(path) if path.suffix in _PICKLES else _open_safetensors(path)
-            self._sources |= {name: (path, read) for name in names if listed.get(name, path) == path}
+            file = _open_pickle(path) if path.suffix in _PICKLES else _open_safetensors(path)
+            self._sources |= {name: file for name in file.shapes if listed.get(name, path) == path}
         for name in sorted(listed.keys() - self._sources.keys()):
             raise ValueError(f"{listed[name]} lacks the tensor {name}, which {self.path.name} places there")
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources
 
+    def __len__(self) -> int:
+        return len(self._sources)
+
+    def shape(self, name: str) -> list[int]:
+        if name not in self:
+            raise self.error(name, "is missing")
+        return self._sources[name].shapes[name]
+
     def names(self) -> list[str]:
         return list(self._sources)
 
     def file_of(self, name: str) -> Path:
-        return self._sources[name][0] if name in self else self.path
+        return self._sources[name].path if name in self else self.path
 
     def error(self, name: str, problem: str) -> ValueError:
         return ValueError(f"{self.file_of(name)}: {name} {problem}")
@@ -94,23 +130,30 @@ class Tensors:
         self, name: str, shapes: Sequence[Sequence[int]] = (), dtypes: Sequence[torch.dtype] = ()
     ) -> torch.Tensor:
         """A tensor of one of those shapes and dtypes, where any are given."""
-        if name not in self:
-            raise self.error(name, "is missing")
+        shape = self.shape(name)
+        if shapes and shape not in map(list, shapes):
+            raise self.error(name, f"has shape {shape}; wanted {' or '.join(str(list(s)) for s in shapes)}")
         try:
-            tensor = self._sources[name][1](name)
+            tensor = self._sources[name].read(name)
         except safetensors.SafetensorError as error:
             raise self.error(name, f"can't be read: {error}") from error
-        if shapes and list(tensor.shape) not in map(list, shapes):
-            wanted = " or ".join(str(list(shape)) for shape in shapes)
-            raise self.error(name, f"has shape {list(tensor.shape)}; wanted {wanted}")
         if dtypes and tensor.dtype not in dtypes:
             raise self.error(name, f"has dtype {tensor.dtype}; wanted {' or '.join(map(str, dtypes))}")
         return tensor
 
 
-def _find_weights(folder: Path, base_name: str | None) -> Path:
+def weight_files(folder: Path) -> list[Path]:
+    """The file of weights, or the index and its shards."""
+    configs = [read_json(folder / name) for name in ("config.json", *SIDE_FILES) if (folder / name).exists()]
+    settings = [config.get("quantization_config", config) for config in configs]
+    names = (each.get("model_file_base_name") for each in settings if isinstance(each, dict))
+    path = _find_weights(folder, next(filter(None, names), None))
+    return [path, *_weight_map(path).values()] if path.suffix == ".json" else [path]
+
+
+def _find_weights(folder: Path, base_name: object) -> Path:
     for suffix in _WEIGHT_SUFFIXES:
-        for stem in filter(None, (base_name, "model", "pytorch_model")):
+        for stem in filter(None, (str(base_name or ""), "model", "pytorch_model")):
             for name in (f"{Path(stem).name}{suffix}", f"{Path(stem).name}{suffix}.index.json"):
                 if os.path.lexists(folder / name):
                     return folder / name
@@ -131,16 +174,20 @@ def _weight_map(index: Path) -> dict[str, Path]:
     listed = read_json(index).get("weight_map")
     if not listed or not isinstance(listed, dict) or not all(isinstance(v, str) for v in listed.values()):
         raise ValueError(f"{index} has no weight_map from tensors to their files")
+    for file in set(listed.values()):
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise ValueError(f"{index} names {file}, which lies outside its folder")
     return {name: index.parent / file for name, file in listed.items()}
 
 
-def _open_safetensors(path: Path) -> tuple[list[str], Callable[[str], torch.Tensor]]:
+def _open_safetensors(path: Path) -> _File:
     try:
         # Mapped pages would stay resident beside their repacked copies.
         file = safetensors.safe_open(path, framework="pt", backend="pread")
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} {_damage(path) or f'is not a safetensors file: {error}'}") from error
-    return list(file.keys()), file.get_tensor
+    names = file.keys()
+    return _File(path, {name: file.get_slice(name).get_shape() for name in names}, file.get_tensor)
 
 
 def _damage(path: Path) -> str | None:
@@ -162,7 +209,7 @@ def _damage(path: Path) -> str | None:
     return f"is truncated: it ends before the end of {cut[0]}" if cut else None
 
 
-def _open_pickle(path: Path) -> tuple[list[str], Callable[[str], torch.Tensor]]:
+def _open_pickle(path: Path) -> _File:
     try:
         held = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
@@ -171,4 +218,5 @@ def _open_pickle(path: Path) -> tuple[list[str], Callable[[str], torch.Tensor]]:
         ) from error
     if not isinstance(held, dict) or not all(isinstance(value, torch.Tensor) for value in held.values()):
         raise ValueError(f"{path} does not hold a dictionary of tensors")
-    return list(held), lambda name: held.pop(name).detach().clone()
+    shapes = {name: list(tensor.shape) for name, tensor in held.items()}
+    return _File(path, shapes, lambda name: held.pop(name).detach().clone())

@@ -1,9 +1,11 @@
 """From a checkpoint to a transformers model."""
 
+import copy
 import os
 from typing import Any
 
 import torch
+import transformers
 
 from cute_lowbit.checkpoints import parallel
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
@@ -48,20 +50,33 @@ def load(
         name: partition.split(name, layer) if partition else layer
         for name, layer in checkpoint.packed_layers(device, backend)
     }
-    stored_dtypes = {slot.name: slot.dtypes for slot in checkpoint.slots}
-    config = checkpoint.config
-    config.quantization_config = JobConfig(Job(checkpoint.method, layers, stored_dtypes, device, partition))
+    dense, config, method = checkpoint.dense_tensors(), checkpoint.config, checkpoint.method
+    job = Job(
+        method,
+        method.quantization_config(checkpoint.slots, checkpoint.dense_slots),
+        layers,
+        {slot.name: (slot.stored_name, slot.dtypes) for slot in checkpoint.slots},
+        checkpoint.stored_names,
+        checkpoint.unused_tensors(),
+        checkpoint.scaled_activations,
+        checkpoint.rotated,
+        device,
+        backend,
+        partition,
+    )
+    config.quantization_config = JobConfig(job)
     model, report = type(checkpoint.skeleton).from_pretrained(
         None,
         config=config,
-        state_dict=checkpoint.dense_tensors(),
+        state_dict=dense,
         dtype=config.dtype,
-        generation_config=generation_config or checkpoint.generation_config(),
+        generation_config=transformers.GenerationConfig(),
         output_loading_info=True,
-        **checkpoint.options,
+        **{"use_kernels": False} | checkpoint.options,  # Its own default fetches kernels from the hub.
     )
     for name in sorted(report["missing_keys"]):
         raise checkpoint.tensors.error(name, "is missing")
+    model.generation_config = copy.deepcopy(generation_config) or checkpoint.generation_config()
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return (model, report) if output_loading_info else model
 

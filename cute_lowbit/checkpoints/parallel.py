@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
-from cute_lowbit.checkpoints.qtip import Qtip
+from cute_lowbit.checkpoints.methods.qtip import Qtip
 from cute_lowbit.formats.encoding import UNIT_K
 from cute_lowbit.layers import sharding
 from cute_lowbit.layers.parts import take_columns
@@ -111,6 +111,10 @@ class Partition:
             return take_columns(layer, [self.features[name]])
         except ValueError as error:
             raise ValueError(f"{name} can't be split over {self.size} processes: {error}") from error
+
+    def spanning(self, name: str, module: torch.nn.Module, width: int) -> torch.nn.Module:
+        """A module that acts on all the inputs of that layer, for this process's share of them."""
+        return sharding.SpanningNorm(module, self.features[name], width, self.group)
 
     def split_dense_parts(self, model: Any) -> None:
         for name in self.features.keys() - self.packed:

@@ -7,24 +7,34 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from cute_lowbit.checkpoints.method import Method
+from cute_lowbit.checkpoints import overrides
+from cute_lowbit.checkpoints.methods.base import Method
 from cute_lowbit.checkpoints.parallel import Partition
+from cute_lowbit.checkpoints.wrappers import Rotated, Rotation, ScaledActivation
 
 NAME = "cute_lowbit"
 
 
 @dataclass
 class Job:
-    """One load."""
+    """One load, and all that saving needs to know of it."""
 
     method: Method
+    settings: dict[str, Any] | None
     layers: dict[str, torch.nn.Module]
     """Those that are not yet in the model."""
-    stored_dtypes: dict[str, dict[str, torch.dtype]]
+    stored_layers: dict[str, tuple[str, dict[str, torch.dtype]]]
+    """Each packed layer's name in the checkpoint, and the dtypes of its tensors there."""
+    stored_names: dict[str, str]
+    unused: dict[str, torch.Tensor]
+    scaled_activations: list[tuple[str, int]]
+    rotated: list[tuple[str, int]]
     device: torch.device
+    backend: str
     partition: Partition | None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Job":
@@ -56,8 +66,11 @@ class Quantizer(HfQuantizer):
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        for name in self.quantization_config.job.layers:
-            model.set_submodule(name, _Vacancy())
+        job = self.quantization_config.job
+        for name in job.layers:
+            model.set_submodule(name, _Vacancy(model.get_submodule(name)))
+        for name, width in job.scaled_activations:
+            model.set_submodule(name, ScaledActivation(model.get_submodule(name), width))
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         job = self.quantization_config.job
@@ -66,33 +79,59 @@ class Quantizer(HfQuantizer):
         model.to(job.device)
         while job.layers:
             model.set_submodule(*job.layers.popitem())
+        for name, width in job.rotated:
+            rotation: torch.nn.Module = Rotation(width, job.backend).to(job.device)
+            if job.partition:
+                rotation = job.partition.spanning(name, rotation, width)
+            model.set_submodule(name, Rotated(rotation, model.get_submodule(name)))
         del model.config.quantization_config
-        if settings := job.method.quantization_config():
-            model.config.quantization_config = settings
+        if job.settings:
+            model.config.quantization_config = job.settings
         return model.eval()
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    def stored_tensors(self, model: Any) -> dict[str, torch.Tensor]:
+        """Everything that a checkpoint of the model holds, under the names that it came with."""
         job = self.quantization_config.job
         if job.partition:
             raise ValueError(
                 "this process holds a part of the model; save one loaded with tensor_parallel=False"
             )
-        state, layers = {}, {name: model.get_submodule(name) for name in job.stored_dtypes}
-        for name, layer in layers.items():
-            for part, tensor in job.method.write(layer, job.stored_dtypes[name]).items():
-                state[f"{name}.{part}"] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        try:
-            for name in layers:
-                model.set_submodule(name, _Vacancy())
-            return {**model.state_dict(), **state}, {}
-        finally:
-            for name, layer in layers.items():
-                model.set_submodule(name, layer)
+        stored = dict(job.unused)
+        dense: dict[str, torch.Tensor] = {}
+        converted: dict[str, torch.Tensor] = {}
+        for name, module in _modules_to_save(model, "", job.stored_layers):
+            if name in job.stored_layers:
+                stored_name, dtypes = job.stored_layers[name]
+                for part, tensor in job.method.write(module, dtypes).items():
+                    stored[f"{stored_name}.{part}"] = tensor.to("cpu", memory_format=torch.contiguous_format)
+            else:
+                module._save_to_state_dict(dense, f"{name}." if name else "", keep_vars=False)
+        seen = set()
+        # Of tied tensors, the one that the checkpoint held is kept.
+        for name in sorted(dense, key=lambda name: name not in job.stored_names):
+            if (place := (dense[name].data_ptr(), dense[name].shape)) not in seen or not dense[name].numel():
+                seen.add(place)
+                kept = stored if name in job.stored_names else converted
+                kept[job.stored_names.get(name, name)] = dense[name]
+        return stored | revert_weight_conversion(model, converted)
+
+
+def _modules_to_save(module: Any, name: str, packed: dict[str, Any]) -> Any:
+    """As `named_modules`, but it sees through rotations and stops at packed layers."""
+    module = module.layer if isinstance(module, Rotated) else module
+    yield name, module
+    for leaf, child in module._modules.items() if name not in packed else ():
+        if child is not None:
+            yield from _modules_to_save(child, f"{name}.{leaf}".lstrip("."), packed)
 
 
 class _Vacancy(torch.nn.Module):
     """Stands where a packed layer belongs, while transformers deals with the dense tensors."""
 
-    # Some architectures initialise their projections' weights by name.
-    weight = torch.empty(0, 0)
-    bias = None
+    def __init__(self, dense: Any) -> None:
+        super().__init__()
+        # Some architectures initialise these by name. On the meta device, that costs nothing.
+        self.weight, self.bias = (None if p is None else p.detach() for p in (dense.weight, dense.bias))
+
+
+overrides.install(Quantizer)

@@ -16,6 +16,8 @@ from cute_lowbit.formats.encoding import UNIT_K, UNIT_ROWS, Encoding
 K_MULTIPLE = 32
 CODE_OFFSET = 2
 MIN_AMAX = 1e-5
+MAX_K = 2**23 - K_MULTIPLE
+"""Beyond it, products of -128 and -2 would overflow int32."""
 
 # Quads are indexed [tile, row half, row % 8, unit or block, ...]; these give the order in memory.
 _ORIGINAL_ORDER = (0, 3, 1, 4, 2, 5)  # tile, block of 32, row half, K half, row % 8 | quad
@@ -71,6 +73,11 @@ def ternarise(
     weight = weight.detach()
     gain = 1 / weight.abs().mean(dtype=mean_dtype).float().clamp(min=MIN_AMAX)
     return (weight.float() * gain).round_().clamp_(-1, 1).to(torch.int8), (1 / gain).reshape(1)
+
+
+def work_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What activations are quantised in. In fp16 the scale of a small token would overflow."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
 
 
 def quantize(x: torch.Tensor, amax: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -89,10 +89,10 @@ def to_trellis(strings: torch.Tensor, code: Code) -> torch.Tensor:
     return stored.flip(-1).reshape(rows * columns, -1).view(torch.int16)
 
 
-def states(strings: torch.Tensor, state_bits: int, stride: int, late: int = 0) -> torch.Tensor:
-    """The windows that start every `stride` bits, from bit `late` on, as int64."""
+def states(strings: torch.Tensor, state_bits: int, stride: int) -> torch.Tensor:
+    """The windows that start every `stride` bits, as int64."""
     length = strings.shape[-1]
-    starts = torch.arange(late, late + 8 * length, stride, device=strings.device)
+    starts = torch.arange(0, 8 * length, stride, device=strings.device)
     span = (state_bits + 14) // 8
     windows = strings[..., starts // 8 % length].long()
     for offset in range(1, span):
@@ -148,16 +148,11 @@ def bands(rows: torch.Tensor, weights_per_row: int) -> Iterator[torch.Tensor]:
     yield from rows.split(max(_WEIGHTS_AT_ONCE // weights_per_row, 1))
 
 
-def late_start(state_bits: int) -> int:
-    """By how many bits the original `decode_compressed` misplaces states that are shorter than 16."""
-    return 2 * (HASH_BITS - state_bits)
-
-
 def decode_compressed(words: torch.Tensor, lut: torch.Tensor, bits: int, n: int, k: int) -> torch.Tensor:
     """The original's function of that name. `lut` has a row of weights for every state."""
     state_bits, stride = len(lut).bit_length() - 1, bits * lut.shape[1]
     parts = [
-        kernel_order(lut[states(band, state_bits, stride, late_start(state_bits))])
+        kernel_order(lut[states(band, state_bits, stride)])
         for band in bands(kernel_strings(words, bits, n, k), TILE * k)
     ]
     with torch.autocast("cpu", enabled=False):  # Its `cat` refuses the other 16-bit float.

@@ -4,50 +4,42 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import NamedTuple
 
 import torch
 
 from cute_lowbit.generation.runners import Runner
 
 
-class Sampling(NamedTuple):
-    temperature: float = 0.0
-    """0 takes the likeliest token."""
-    top_p: float = 1.0
-
-    def choose(self, logits: torch.Tensor) -> torch.Tensor:
-        """[batch, 1] tokens, without waiting for the device as `torch.multinomial` may."""
-        if not self.temperature:
-            return logits.argmax(dim=-1, keepdim=True)
-        logits = logits.float()
-        chances = ((logits - logits.amax(dim=-1, keepdim=True)) / self.temperature).softmax(dim=-1)
-        if self.top_p < 1:
-            ranked, order = chances.sort(dim=-1, descending=True)
-            chances.scatter_(-1, order, ranked.masked_fill(ranked.cumsum(dim=-1) - ranked >= self.top_p, 0))
-        # Of exponential waits with these rates, each is the shortest with its own chance.
-        waits = torch.empty_like(chances).exponential_().clamp_(min=torch.finfo().tiny)
-        return (chances / waits).argmax(dim=-1, keepdim=True)
+def likeliest(logits: torch.Tensor) -> torch.Tensor:
+    return logits.argmax(dim=-1, keepdim=True)
 
 
-GREEDY = Sampling()
 WARM_UP = 3
 """The tokens that take longer: one from the prompt, one that loads the kernels, and one that is captured."""
 
 
 @torch.inference_mode()
 def decode(
-    runner: Runner, ids: torch.Tensor, count: int, sampling: Sampling = GREEDY, graph: bool = True
+    runner: Runner,
+    ids: torch.Tensor,
+    count: int,
+    choose: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    graph: bool = True,
 ) -> Iterator[torch.Tensor]:
     """The next `count` tokens after [batch, tokens] `ids`, each as [batch, 1] on their device.
 
-    It never waits for the device after the warm-up. Each tensor is overwritten by the next.
+    `choose` takes the logits, outside the graph. Without it the graph takes the likeliest token, and the
+    loop never waits for the device after the warm-up. Each tensor is overwritten by the next.
     """
-    token = sampling.choose(runner.prefill(ids, ids.shape[1] + count))
+    logits = runner.prefill(ids, ids.shape[1] + count).clone()
+    token = (choose or likeliest)(logits)
     yield token
 
     def step() -> None:
-        token.copy_(sampling.choose(runner.step(token)))
+        if choose:
+            logits.copy_(runner.step(token))
+        else:
+            token.copy_(likeliest(runner.step(token)))
 
     advance: Callable[[], None] = step
     for index in range(1, count):
@@ -56,6 +48,8 @@ def decode(
                 advance = _run_and_capture(step)
         else:
             advance()
+        if choose:
+            token.copy_(choose(logits))
         yield token
 
 

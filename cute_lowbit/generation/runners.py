@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import torch
 import transformers
 
-from cute_lowbit.generation import steps
+from cute_lowbit.checkpoints.wrappers import ScaledActivation
+from cute_lowbit.generation import positions, steps
 from cute_lowbit.generation.steps import Norm, Rotation
 from cute_lowbit.layers.parts import join
 from cute_lowbit.layers.sharding import SpanningNorm
@@ -33,7 +34,9 @@ class Runner(Protocol):
 
 def runner_for(model: Any, capacity: int, backend: str = "auto") -> Runner:
     """The fastest that suits. It takes the model over, and may leave it without some of its layers."""
-    return FusedRunner(model, backend) if can_fuse(model.config, capacity) else PlainRunner(model)
+    is_scaled = any(isinstance(module, ScaledActivation) for module in model.modules())
+    fuses = can_fuse(model.config, capacity) and not is_scaled
+    return FusedRunner(model, backend) if fuses else PlainRunner(model)
 
 
 def can_fuse(config: Any, capacity: int) -> bool:
@@ -63,9 +66,18 @@ class PlainRunner:
             self.cache = transformers.StaticCache(self.model.config, capacity)
             # A sliding window counts its tokens in Python.
             self.replayable = all(type(layer) is transformers.StaticLayer for layer in self.cache.layers)
-        return self.step(ids)
+        self.capacity, self.text = capacity, None if positions.is_fixed(self.model.config) else ids.clone()
+        self.replayable &= self.text is None
+        return self._forward(ids)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.text is not None:
+            self.text = torch.cat([self.text, ids], dim=1)
+            if positions.goes_stale(self.model.config, self.text.shape[1]):
+                return self.prefill(self.text, self.capacity)
+        return self._forward(ids)
+
+    def _forward(self, ids: torch.Tensor) -> torch.Tensor:
         output = self.model(ids, use_cache=True, **{self.cache_name: self.cache}, **self.options)
         self.cache = getattr(output, self.cache_name)
         return output.logits[:, -1]

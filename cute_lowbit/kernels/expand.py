@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64
 
-from cute_lowbit.formats.qtip import TILE, late_start
+from cute_lowbit.formats.qtip import TILE
 from cute_lowbit.kernels import dependent, ptx, spans
 from cute_lowbit.kernels.gemm import shared_base
 from cute_lowbit.kernels.geometry import WARP, ceil_div
@@ -37,7 +37,7 @@ class Expand:
         # Two weights that lie side by side in the output do so in the table too, if a state has two.
         self.per_load = min(per_state, 2)
         # A row's weights are in four lanes' bytes, and its last state runs on into those of others.
-        self.sources = 4 + ceil_div(max(late_start(state_bits) + state_bits - bits * per_state, 0), 8 * bits)
+        self.sources = 4 + ceil_div(max(state_bits - bits * per_state, 0), 8 * bits)
 
     @cute.jit
     def __call__(
@@ -131,7 +131,7 @@ class Expand:
 
     def _row(self, string: list[Byte], position: int) -> Int32:
         """The state of a weight times `row_bytes`, between bits that may be anything."""
-        start = position // self.per_state * self.per_state * self.bits + late_start(self.state_bits)
+        start = position // self.per_state * self.per_state * self.bits
         (word, place), *others = string[start // 8 : ceil_div(start + self.state_bits, 8)]
         (second, second_place), *third = others or [(word, place)]
         word = pick_bytes(word, second, place << 12 | 4 + second_place << 8)

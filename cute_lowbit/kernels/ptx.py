@@ -148,7 +148,8 @@ def copy_async(target: Int32, source: Int64, past_end: Boolean, when: Boolean | 
 
 def copy_bulk(target: Int32, source: Int64, size: Int32, barrier: Int32) -> None:
     """Start copying `size` bytes to shared memory, which count towards an mbarrier. From sm_90."""
-    opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    # On sm_120, `shared::cluster` becomes a call of the driver, which reserves gigabytes for its stack.
+    opcode = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
     emit(f"{opcode} [$0], [$1], $2, [$3]", [], target, source, size, barrier)
 
 

@@ -152,7 +152,8 @@ class Tcgen05Gemm(Gemm):
         row_tile, first_unit = 2 * (warp & 3) + (warp >> 2 & 1), warp >> 3
         stage, operand = Cursor.start(), Cursor.start()
         for _tile in cutlass.range(Schedule.first(self), schedule.tiles, schedule.workers, unroll=1):
-            for _stage in cutlass.range(*Schedule.k_range(schedule, self), unroll=1):
+            first, last = Schedule.k_range(schedule, self)
+            for _stage in cutlass.range(first, last, unroll=1):
                 self._decode_stage(rings, memory, stage, operand, row_tile, first_unit, lane)
                 stage, operand = Cursor.after(stage, self.tile.stages), Cursor.after(operand, self.slots)
 

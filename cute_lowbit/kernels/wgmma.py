@@ -176,7 +176,7 @@ class WgmmaGemm(Gemm):
         previous, ready = Int32(-1), []
         if cutlass.const_expr(self.reads_ahead):
             ready = self._load(ring, cursor, 0, me)
-        for stage in cutlass.range(*k_range, unroll=1):
+        for stage in cutlass.range(k_range[0], k_range[1], unroll=1):
             following = Cursor.after(cursor, self.tile.stages)
             # The last stage reads itself again, rather than wait for one that may never come.
             ahead = Cursor.unless(following, stage + 1 == k_range[1], cursor)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cute_lowbit.layers.dense_view import DenseView
 from cute_lowbit.layers.replay import Replays
 from cute_lowbit.ops import checks
 from cute_lowbit.runtime.devices import check_backend
@@ -16,11 +17,39 @@ class PackedLinear(torch.nn.Module, ABC):
     """A linear layer over packed weights, for inference."""
 
     _weights: torch.Tensor
+    _bias: torch.Tensor | None
 
-    def __init__(self, in_features: int, out_features: int, backend: str) -> None:
+    def __init__(self, in_features: int, out_features: int, backend: str, dtype: torch.dtype) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         self.backend = check_backend(backend)
+        self._dense_dtype = dtype
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """[..., K] -> [..., N] of the same dtype, or of autocast's as with `torch.nn.Linear`."""
+        if torch._C._is_any_autocast_enabled():
+            x = _autocast(x)
+        return self._forward(x)
+
+    @abstractmethod
+    def _forward(self, x: torch.Tensor) -> torch.Tensor: ...
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """`dequantize()` in the dtype of the last cast. It is read-only, and expanded on each use."""
+        return self._dense_view((self.out_features, self.in_features), self.dequantize)
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        held, n = self._bias, self.out_features
+        return None if held is None else self._dense_view((n,), lambda: held[:n].clone())
+
+    def _dense_view(self, shape: tuple[int, ...], values: Callable[[], torch.Tensor]) -> torch.Tensor:
+        dtype = self._dense_dtype
+        if torch.compiler.is_compiling():
+            return values().to(dtype)
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        return DenseView(like, self._weights.device, lambda: values().to(dtype).contiguous())
 
     @abstractmethod
     def dequantize(self) -> torch.Tensor:
@@ -46,7 +75,7 @@ class PackedLinear(torch.nn.Module, ABC):
 
     def _hold(self, **tensors: torch.Tensor | None) -> None:
         """Repack and keep. Old buffers are reused where they fit, so that captured graphs stay valid."""
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # Inference tensors don't count their writes.
             for name, new in self._repack(**tensors).items():
                 old = self._buffers.get(name)
                 if old is not None and new is not None and _alike(old, new) and not old.is_inference():
@@ -56,7 +85,7 @@ class PackedLinear(torch.nn.Module, ABC):
         self._settle()
 
     def _settle(self) -> None:
-        """Kernels fetch weights while the kernel before them runs, so none may still be writing them."""
+        """The buffers are ready for any stream."""
         self._replays = Replays()
         for device in {buffer.device for buffer in self.buffers(recurse=False) if buffer.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
@@ -74,7 +103,9 @@ class PackedLinear(torch.nn.Module, ABC):
             result = fn(tensor)
             return tensor.to(result.device) if id(tensor) in own and result.dtype != tensor.dtype else result
 
-        super()._apply(move, recurse)
+        self._dense_dtype = fn(self._weights.new_empty(0, dtype=self._dense_dtype)).dtype
+        with torch.inference_mode(False):
+            super()._apply(move, recurse)
         self._settle()
         return self
 
@@ -114,6 +145,8 @@ class PackedLinear(torch.nn.Module, ABC):
         assign = local_metadata.get("assign_to_params_buffers", False)
         for name in tensors.keys() & given.keys():
             old, new = tensors[name], given[name]
+            if name == "bias" and new.shape == (self.out_features,):  # Without the padding.
+                new = kernel_vector(new, len(old))
             if new.shape != old.shape or not (
                 new.dtype == old.dtype or (new.is_floating_point() and old.is_floating_point())
             ):
@@ -127,6 +160,12 @@ class PackedLinear(torch.nn.Module, ABC):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, backend={self.backend!r}"
+
+
+def _autocast(x: Any) -> Any:
+    is_float = isinstance(x, torch.Tensor) and x.dtype in checks.FLOATS and not x.is_meta
+    is_on = is_float and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_on else x
 
 
 def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:

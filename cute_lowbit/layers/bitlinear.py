@@ -22,7 +22,6 @@ class BitLinear(PackedLinear):
     """
 
     _scales: torch.Tensor
-    _bias: torch.Tensor | None
     _quantises_in_fp32 = False  # Even bf16 input, as some checkpoints were trained to.
 
     def __init__(
@@ -36,7 +35,7 @@ class BitLinear(PackedLinear):
         backend: str = "auto",
     ) -> None:
         n, k = ops.check_packed(packed)
-        super().__init__(k, n, backend)
+        super().__init__(k, n, backend, torch.float32)
         checks.tensor("ws", ws, checks.FLOATS)
         if bias is not None:
             checks.float_vector("bias", bias, n)
@@ -61,6 +60,7 @@ class BitLinear(PackedLinear):
             raise ValueError(f"weight has shape {[n, k]}; wanted at least one row and column")
         if bias is not None:
             checks.float_vector("bias", bias, n)
+        checks.finite("weight", weight)
         return cls._from_ternary(*bitnet.ternarise(weight), bias=bias, backend=backend)
 
     @classmethod
@@ -88,7 +88,7 @@ class BitLinear(PackedLinear):
         layer._quantises_in_fp32 = quantises_in_fp32
         return layer
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def _forward(self, x: torch.Tensor) -> torch.Tensor:
         """bf16, fp16 or fp32 [..., K] -> [..., N] of the same dtype."""
         if self.norm is None:
             return self._forward_without_norm(x)
@@ -107,9 +107,8 @@ class BitLinear(PackedLinear):
         return self._quantise_and_multiply(x, x.dtype)
 
     def _quantise_and_multiply(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        # An fp16 scale would overflow on small rows.
-        in_bf16 = x.dtype == torch.bfloat16 and not self._quantises_in_fp32
-        a, s = ops.quantize(x, x.dtype if in_bf16 else torch.float32, self.backend)
+        work_dtype = torch.float32 if self._quantises_in_fp32 else bitnet.work_dtype(x.dtype)
+        a, s = ops.quantize(x, work_dtype, self.backend)
         return self._multiply(a, s, dtype, just_quantised=True)
 
     def _multiply(
@@ -137,6 +136,7 @@ class BitLinear(PackedLinear):
 
     def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
         packed = tensors["packed"]
+        checks.finite("ws", tensors["ws"])
         return {
             "_weights": bitnet.pack(bitnet.unpack(packed), self._fragment_layout),
             "_scales": tensors["ws"].clone(memory_format=torch.contiguous_format),
@@ -146,8 +146,8 @@ class BitLinear(PackedLinear):
     def _export(self) -> dict[str, torch.Tensor]:
         tensors = {
             "packed": bitnet.pack(bitnet.unpack(self._weights, self._fragment_layout)),
-            "ws": self._scales,
+            "ws": self._scales.clone(),
         }
         if self._bias is not None:
-            tensors["bias"] = self._bias[: self.out_features]
+            tensors["bias"] = self._bias.clone()
         return tensors

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.formats import gptq, gptq_units
+from cute_lowbit.formats import gptq, gptq_config, gptq_units
 from cute_lowbit.formats.encoding import UNIT_ROWS
 from cute_lowbit.layers.base import PackedLinear, kernel_vector
 from cute_lowbit.layers.replay import replayed
@@ -26,7 +26,6 @@ class GPTQLinear(PackedLinear):
     _idle_groups: torch.Tensor
     _idle_scales: torch.Tensor
     _idle_zeros: torch.Tensor
-    _bias: torch.Tensor | None
 
     def __init__(
         self,
@@ -39,17 +38,17 @@ class GPTQLinear(PackedLinear):
         bias: torch.Tensor | None = None,
         backend: str = "auto",
     ) -> None:
-        parsed = gptq.Config.parse(config)
+        parsed = gptq_config.Config.parse(config)
         n, k = ops.check_tensors(qweight, qzeros, scales, g_idx, parsed.bits)
         if bias is not None:
             checks.float_vector("bias", bias, n)
         checks.same_device("qweight", qweight, bias=bias)
-        super().__init__(k, n, backend)
+        super().__init__(k, n, backend, scales.dtype)
         self._config = parsed
         self._hold(qweight=qweight, qzeros=qzeros, scales=scales, g_idx=g_idx, bias=bias)
 
     @replayed
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def _forward(self, x: torch.Tensor) -> torch.Tensor:
         """fp16 or bf16 [..., K] -> [..., N] of the same dtype. Only the reference takes fp32."""
         self._check_input(x, checks.FLOATS, self._weights)
         return ops.gptq_matmul(
@@ -75,9 +74,14 @@ class GPTQLinear(PackedLinear):
 
     def _repack(self, **tensors: Any) -> dict[str, torch.Tensor | None]:
         config, scales, g_idx = self._config, tensors["scales"], tensors.get("g_idx")
+        checks.finite("scales", scales)
         groups = gptq.input_groups(g_idx, self.in_features, config.group_size, scales)
-        zeros = gptq.true_zeros(tensors["qzeros"], config)
-        gptq.check_zeros(zeros, config)
+        if config.needs_g_idx and groups.any() and (g_idx is None or not g_idx.any()):
+            raise ValueError(
+                "g_idx is missing or all zeros, and the config sets desc_act, so the order of the inputs is "
+                "lost; if they are in order, set desc_act to false"
+            )
+        zeros, self._zero_storage = gptq_config.read_zeros(tensors["qzeros"], config, self.out_features)
         layout, columns = gptq_units.plan(config.bits, groups, scales, zeros)
         weights = gptq_units.pack(tensors["qweight"], scales, zeros, config.bits, layout, columns)
         idle = (groups.bincount(minlength=len(scales)) == 0).nonzero()[:, 0]
@@ -103,10 +107,11 @@ class GPTQLinear(PackedLinear):
         )
         scales[self._idle_groups], zeros[self._idle_groups] = self._idle_scales, self._idle_zeros
         gptq_units.unpack(self._weights, qweight, scales, zeros, bits, self._layout, self._columns())
-        tensors = {"qweight": qweight, "qzeros": gptq.stored_zeros(zeros, self._config), "scales": scales}
+        qzeros = gptq_config.encode_zeros(zeros, self._zero_storage, bits)
+        tensors = {"qweight": qweight, "qzeros": qzeros, "scales": scales}
         if self._g_idx_dtype is not None:
             groups = self._input_groups().to(self._g_idx_dtype)
             tensors["g_idx"] = groups.zero_() if self._g_idx_blank else groups
         if self._bias is not None:
-            tensors["bias"] = self._bias[:n]
+            tensors["bias"] = self._bias[:n].clone()
         return tensors

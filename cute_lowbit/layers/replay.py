@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cute_lowbit import sim
 from cute_lowbit.ops.registry import needs_dispatcher
-from cute_lowbit.runtime import launch, settings
+from cute_lowbit.runtime import launch, settings, stamps
 
 Method = TypeVar("Method", bound=Callable[..., torch.Tensor])
 
@@ -135,6 +135,7 @@ def _repeater(
 
     def repeat(inputs: tuple, buffers: dict) -> torch.Tensor:
         tensors = [*inputs, *map(buffers.__getitem__, names)]
+        stamps.fence_if_written(*tensors[len(inputs) :])
         for allocate in allocators:
             tensors.append(allocate())
         addresses = [0, *map(address, tensors)]

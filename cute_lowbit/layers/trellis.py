@@ -27,7 +27,6 @@ class TrellisLinear(PackedLinear):
     _tlut: torch.Tensor | None
     _su: torch.Tensor
     _sv: torch.Tensor
-    _bias: torch.Tensor | None
     _in_signs: torch.Tensor
     _out_signs: torch.Tensor
     _gain: torch.Tensor
@@ -50,7 +49,7 @@ class TrellisLinear(PackedLinear):
         if bias is not None:
             checks.float_vector("bias", bias, n)
         checks.same_device("trellis", trellis, bias=bias)
-        super().__init__(k, n, backend)
+        super().__init__(k, n, backend, torch.float32)
         self._quip_params, self._code = dict(config), code
         self.rcp = ops.integer("rcp", rcp, 0, 2)
         self.tp_rank = ops.integer("tp_rank", tp_rank, min(self.rcp, 1))
@@ -59,7 +58,7 @@ class TrellisLinear(PackedLinear):
         self._hold(trellis=trellis, tlut=tlut, SU=SU, SV=SV, bias=bias)
 
     @replayed
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def _forward(self, x: torch.Tensor) -> torch.Tensor:
         """fp16 or bf16 [..., K] -> [..., N] of the same dtype. Only the reference takes fp32."""
         self._check_input(x, checks.FLOATS, self._weights)
         gain, backend = self._gain, self.backend
@@ -91,6 +90,8 @@ class TrellisLinear(PackedLinear):
         n, k, code = self.out_features, self.in_features, self._code
         trellis, tlut = tensors["trellis"], tensors.get("tlut")
         ops.check_table(tlut, code)
+        for name in ("tlut", "SU", "SV"):
+            checks.finite(name, tensors.get(name))
         return {
             "_weights": qtip_units.pack(qtip.to_strings(trellis, code, n, k), code),
             "_tlut": None if tlut is None else tlut.clone(memory_format=torch.contiguous_format),
@@ -104,8 +105,8 @@ class TrellisLinear(PackedLinear):
 
     def _export(self) -> dict[str, torch.Tensor]:
         trellis = qtip.to_trellis(qtip_units.unpack(self._weights, self._code, self.in_features), self._code)
-        tensors = {"trellis": trellis, "tlut": self._tlut, "SU": self._su, "SV": self._sv, "bias": self._bias}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        held = {"tlut": self._tlut, "SU": self._su, "SV": self._sv, "bias": self._bias}
+        return {"trellis": trellis, **{name: t.clone() for name, t in held.items() if t is not None}}
 
 
 def _signs(width: int, transposed: bool, device: torch.device) -> torch.Tensor:

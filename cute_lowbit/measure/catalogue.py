@@ -10,7 +10,6 @@ from cute_lowbit.measure.cases import Cell
 from cute_lowbit.runtime.devices import Unavailable
 
 OPS = {op.name: op for family in (w2a8, w4a16, qtip, bits) for op in family.OPS}
-SUITES = ("standard", "models", "all")
 
 
 def is_standard(cell: Cell) -> bool:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import multiprocessing
+import signal
 from collections.abc import Generator, Iterator
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -59,7 +61,13 @@ def _messages(plan: Plan, step_limit_s: float) -> Generator[Any, None, None]:
     context = _context()
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(plan, sender), daemon=True)
-    process.start()
+    # Children inherit the mask, so the fork server prints no traceback if Ctrl-C comes while it imports.
+    resource_tracker.ensure_running()  # Starting it would undo the mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     sender.close()
     limit_s, message = _START_LIMIT_S, None
     try:
@@ -86,6 +94,7 @@ def _context() -> Any:
 
 
 def _serve(plan: Plan, sender: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor hears Ctrl-C too, and ends this process.
     try:
         with torch.no_grad():
             worker.work(plan, sender.send)

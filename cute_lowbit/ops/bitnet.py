@@ -12,7 +12,7 @@ from cute_lowbit.kernels.geometry import ceil_div
 from cute_lowbit.ops import checks
 from cute_lowbit.ops.checks import FLOATS, dense
 from cute_lowbit.ops.registry import operator
-from cute_lowbit.runtime import gemm, original, settings, wmma
+from cute_lowbit.runtime import gemm, original, settings, stamps, wmma
 from cute_lowbit.runtime.devices import Unavailable, check_backend, device_for, fall_back
 from cute_lowbit.runtime.launch import launcher
 from cute_lowbit.runtime.problem import MAX_SCALE_EDGES
@@ -46,11 +46,14 @@ def unpack_int2(packed: torch.Tensor, *, backend: str = "auto") -> torch.Tensor:
 
 
 def quantize_activations(x: torch.Tensor, *, backend: str = "auto") -> tuple[torch.Tensor, torch.Tensor]:
-    """Per token, int8 codes `a` and a scale `s` of shape [..., 1] with `x ~ a / s`, worked in x's dtype."""
+    """Per token, int8 codes `a` and a scale `s` of shape [..., 1] with `x ~ a / s`.
+
+    bf16 is worked in bf16, and fp16 and fp32 in fp32. That is the dtype of `s`.
+    """
     checks.tensor("x", x, FLOATS)
     if x.dim() == 0 or x.shape[-1] == 0:
         raise ValueError(f"x has shape {list(x.shape)}; wanted [..., K] with K at least 1")
-    return quantize(x, x.dtype, check_backend(backend))
+    return quantize(x, bitnet.work_dtype(x.dtype), check_backend(backend))
 
 
 def bitlinear_fused_int8xint2(
@@ -86,6 +89,8 @@ def _check_shape(name: str, value: torch.Tensor, k: int, columns: str) -> None:
             f"{name} has shape {list(value.shape)}; wanted [N, {columns}] with N a positive multiple of "
             f"{UNIT_ROWS} and K of {bitnet.K_MULTIPLE} (BitLinear.from_float pads other shapes)"
         )
+    if k > bitnet.MAX_K:
+        raise ValueError(f"{name} has K = {k}; wanted at most {bitnet.MAX_K}, so that int32 holds every sum")
 
 
 def check_packed(packed: torch.Tensor) -> tuple[int, int]:
@@ -100,9 +105,12 @@ def check_activations(a: torch.Tensor, s: torch.Tensor, k: int, packed: torch.Te
     checks.tensor("a", a, _INT8)
     checks.tensor("s", s, FLOATS)
     checks.width("a", a, k)
-    if s.numel() * k != a.numel():
+    batch, tokens = a.shape[:-1], a.numel() // k
+    fits = any(s.shape == shape for shape in ((*batch, 1), batch, (tokens,), (tokens, 1)))
+    if not fits and not s.numel() == tokens == 1:
         raise ValueError(
-            f"s has shape {list(s.shape)}; wanted one scale for each of a's {a.numel() // k} tokens"
+            f"s has shape {list(s.shape)}; wanted {[*batch, 1]}, {list(batch)} or [{tokens}]: "
+            f"one scale for each of a's {tokens} tokens"
         )
     if not a.device == s.device == packed.device:
         checks.same_device("the weights", packed, a=a, s=s)
@@ -178,6 +186,10 @@ def ternary_matmul(
     """`a` may be narrower than the packed weights, and `n` fewer than their rows: the rest is padding."""
     rows, quarter_k = packed.shape
     device = device_for(a, backend)
+    if ws.numel() * scale_width > rows and not scale_edges:
+        _check_spare_scales(ws, rows // scale_width, rows)
+    if settled and device is not None:
+        stamps.fence_if_written(packed, ws, bias)
     a, packed, s, ws = dense(a, 4 * quarter_k), dense(packed), s.contiguous(), ws.contiguous()
     out = a.new_empty((*a.shape[:-1], rows), dtype=dtype)
     if len(scale_edges) > MAX_SCALE_EDGES:
@@ -197,10 +209,29 @@ def ternary_matmul(
                 device, backend, encoding, a, packed, out, settled, bias, None, scales, after_pre_pass
             )
         except Unavailable as reason:
-            has_wmma = a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0)
+            has_wmma = (
+                a.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(a.device) >= (8, 0)
+            )
             fall_back(reason, backend, "wmma" if has_wmma else "torch")
             (_by_wmma if has_wmma else _by_reference)(a, packed, fragment_layout, scales, bias, out)
     return out if n == rows else out[..., :n].contiguous()
+
+
+def _check_spare_scales(ws: torch.Tensor, used: int, n: int) -> None:
+    """The original kernel never reads the padding of `ws`. Looking waits for the GPU, so it is done once."""
+    if stamps.is_fresh(ws, "_padding_checked"):
+        flat = ws.reshape(-1)
+        harmless = (flat[used:] == 0).all() | (flat == flat[0]).all()
+        problem = (
+            f"ws has {len(flat)} scales, of which bitgemm.cu reads {used} at N = {n}, and the others are "
+            f"not zero; pass ws[:{used}] if they are padding, and `segments` with the width of each scale"
+        )
+        if ws.is_cuda and torch.cuda.is_current_stream_capturing():
+            torch._assert_async(harmless, problem)
+        elif harmless:
+            stamps.stamp(ws, "_padding_checked")
+        else:
+            raise ValueError(problem)
 
 
 def _by_reference(
@@ -226,8 +257,8 @@ def _by_wmma(
     out: torch.Tensor,
     allow_original: bool = False,
 ) -> None:
-    if not a.is_cuda:
-        raise Unavailable("backend 'wmma' is CUDA C++, which runs only on a real GPU")
+    if not a.is_cuda or torch.version.hip:
+        raise Unavailable("backend 'wmma' is CUDA C++, which runs only on a real GPU of NVIDIA's")
     s, ws, width, edges = scales
     n = packed.shape[0]
     a, out, s = a.view(-1, a.shape[-1]), out.view(-1, n), s.view(-1)

@@ -29,6 +29,13 @@ def float_vector(name: str, value: torch.Tensor, length: int) -> None:
         raise ValueError(f"{name} has shape {list(value.shape)}; wanted [{length}]")
 
 
+def finite(name: str, value: torch.Tensor | None) -> None:
+    """Waits for the device, so it is for load time."""
+    if value is not None and not value.is_meta and not (good := value.isfinite()).all():
+        place = (~good).nonzero()[0].tolist()
+        raise ValueError(f"{name} holds {value[tuple(place)].item()} at {place}; wanted finite numbers")
+
+
 def width(name: str, value: torch.Tensor, k: int) -> None:
     if value.dim() == 0 or value.shape[-1] != k:
         raise ValueError(f"{name} has shape {list(value.shape)}; wanted [..., {k}]")

@@ -13,7 +13,7 @@ from cute_lowbit.kernels.geometry import ceil_div
 from cute_lowbit.ops import checks
 from cute_lowbit.ops.checks import dense
 from cute_lowbit.ops.registry import operator
-from cute_lowbit.runtime import gather, gemm, tiles
+from cute_lowbit.runtime import gather, gemm, stamps, tiles
 from cute_lowbit.runtime.devices import Device, Unavailable, device_for, fall_back
 
 
@@ -30,17 +30,17 @@ def check_tensors(
     checks.tensor("qzeros", qzeros, (torch.int32,), dims=2)
     checks.tensor("scales", scales, scale_dtypes, dims=2)
     rows, n = qweight.shape
-    if not rows or not n or rows * 32 % bits or n * bits % 32:
+    if not rows or not n or rows * 32 % bits:
         raise ValueError(
             f"qweight has shape {[rows, n]}; wanted [K * {bits} / 32, N], with K and N positive and "
-            f"{bits}-bit fields filling whole words along each"
+            f"{bits}-bit fields filling whole words along K"
         )
     k, groups = rows * 32 // bits, len(scales)
     if not groups or scales.shape[1] != n:
         raise ValueError(f"scales has shape {list(scales.shape)}; wanted [groups, {n}] to match qweight")
-    if qzeros.shape != (groups, n * bits // 32):
+    if qzeros.shape != (wanted := (groups, ceil_div(n * bits, 32))):
         raise ValueError(
-            f"qzeros has shape {list(qzeros.shape)}; wanted {[groups, n * bits // 32]} "
+            f"qzeros has shape {list(qzeros.shape)}; wanted {list(wanted)} "
             f"for scales of shape {[groups, n]} and bits = {bits}"
         )
     if g_idx is not None:
@@ -88,6 +88,7 @@ def gptq_matmul(
     else:
         try:
             mainloop, encoding = _choose(device, backend, layout, x.dtype)
+            stamps.fence_if_written(weights, x_map, bias)
             padded = dense(x, 8 * ceil_div(x.shape[-1], 8))
             if x_map is None:
                 gemm.multiply(device, mainloop, encoding, padded, weights, out, True, bias)

@@ -1,6 +1,5 @@
 """ExLlama's `Q4Matrix`: putting 4-bit GPTQ weights in group order, and expanding them."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from cute_lowbit.ops import checks
 from cute_lowbit.ops.checks import dense
 from cute_lowbit.ops.gptq import check_tensors
 from cute_lowbit.ops.registry import operator
-from cute_lowbit.runtime import settings, tiles
+from cute_lowbit.runtime import settings, stamps, tiles
 from cute_lowbit.runtime.devices import Device, Unavailable, check_backend, device_for, fall_back
 from cute_lowbit.runtime.launch import launcher
 from cute_lowbit.runtime.recipe import Recipe
@@ -22,8 +21,8 @@ _FP16 = (torch.float16,)
 class Q4Matrix:
     """4-bit GPTQ weights whose inputs are sorted by group, so that `y = x[:, x_map] @ reconstruct()`.
 
-    A zero point is its stored field plus one, as in ExLlama. `group_size` is needed only where there is
-    no `g_idx` and the last group is short.
+    A zero point is its stored field plus one, as in ExLlama. `group_size` is needed where there is
+    no `g_idx` and the shapes leave it in doubt.
     """
 
     x_map: torch.Tensor
@@ -43,6 +42,9 @@ class Q4Matrix:
     ) -> None:
         self._backend = check_backend(backend)
         n, k = check_tensors(qweight, qzeros, scales, g_idx, 4, _FP16)
+        if n % 8:
+            raise ValueError(f"qweight has shape {list(qweight.shape)}; wanted N a multiple of 8")
+        checks.finite("scales", scales)
         size = (
             _assumed_size(k, len(scales), g_idx) if group_size is None else gptq.check_group_size(group_size)
         )
@@ -54,7 +56,7 @@ class Q4Matrix:
         self._settle()
 
     def _settle(self) -> None:
-        """`reconstruct` reads while the kernel before it runs, so none may still be writing our tensors."""
+        """Our tensors are ready for any stream."""
         if self.qweight.is_cuda:
             torch.cuda.current_stream(self.qweight.device).synchronize()
 
@@ -91,8 +93,7 @@ def _assumed_size(k: int, groups: int, g_idx: torch.Tensor | None) -> int:
         doubt = f"groups of {usual} with a short last one would also fit these shapes"
     else:
         return size
-    warnings.warn(f"assuming groups of {size}: {doubt}. Pass group_size to be sure", stacklevel=3)
-    return size
+    raise ValueError(f"groups of {size} fit K = {k}, but {doubt}; wanted group_size")
 
 
 def _sorter(device: Device) -> Recipe:
@@ -137,6 +138,7 @@ def q4_reconstruct(
 ) -> None:
     """All but `out` are dense and settled. `groups` holds each row's group, in ascending order."""
     target = out if out.is_contiguous() and out.data_ptr() % 16 == 0 else out.new_empty(out.shape)
+    stamps.fence_if_written(qweight, qzeros, scales, groups)
     if not _ran(_expander, backend, (qweight, qzeros, scales, groups, target)):
         target = gptq.reconstruct(qweight, qzeros, scales, groups)
     if target is not out:

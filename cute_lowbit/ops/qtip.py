@@ -11,7 +11,7 @@ from cute_lowbit.formats.qtip import HASH_BITS, TILE, Code
 from cute_lowbit.ops import checks
 from cute_lowbit.ops.checks import dense
 from cute_lowbit.ops.registry import operator
-from cute_lowbit.runtime import gemm
+from cute_lowbit.runtime import gemm, stamps
 from cute_lowbit.runtime.devices import Unavailable, check_target, device_for, fall_back
 
 _MAX_STATE_BITS = 32
@@ -131,6 +131,7 @@ def trellis_matmul(
                 raise Unavailable(f"no kernel multiplies this QTIP layer, since {obstacle}")
             stored = None if tlut is None else tlut.dtype
             encoding = qtip_units.encoding(code, out.shape[-1], k, x.dtype, stored, device.shared_bytes)
+            stamps.fence_if_written(weights, tlut)
             gemm.multiply(
                 device, backend, encoding, dense(x), weights, out, True, None, tlut, None, after_pre_pass
             )

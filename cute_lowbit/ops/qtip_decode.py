@@ -1,7 +1,5 @@
 """`decode_compressed`: QTIP's trellis-coded weights as a dense matrix."""
 
-import warnings
-
 import torch
 
 from cute_lowbit.formats import qtip
@@ -48,16 +46,11 @@ def decode_compressed(
     """The [m, k] weights of `compressed`, which is in QTIP's kernel layout, in the table's dtype.
 
     States have L bits and give 2**V weights of R bits each; `expanded_lut` is [2**L, 2**V]. S is ignored.
-    For L < 16 this repeats the original's result, which is not what was encoded, and warns.
     """
     L, R = integer("L", L, 1, HASH_BITS), integer("R", R, 1, _MAX_BITS)
     V, m, k = integer("V", V, 0, _MAX_LOG_PER_STATE), integer("m", m, 0), integer("k", k, 0)
     if m % _SQUARE or k % _SQUARE:
         raise ValueError(f"m and k are {m} and {k}; wanted multiples of {_SQUARE}")
-    if HASH_BITS - L >= R * 2**V:
-        raise ValueError(
-            f"L is {L}; wanted more than 16 - R * 2**V = {HASH_BITS - R * 2**V}, as the original does"
-        )
     checks.tensor("compressed", compressed, _WORDS)
     checks.tensor("expanded_lut", expanded_lut)
     if compressed.numel() != R * m * k // 16:
@@ -95,12 +88,6 @@ def _decoded_like(
 def trellis_decode(
     words: torch.Tensor, lut: torch.Tensor, bits: int, n: int, k: int, backend: str
 ) -> torch.Tensor:
-    if (state_bits := len(lut).bit_length() - 1) < HASH_BITS:
-        warnings.warn(
-            f"with L = {state_bits}, decode_compressed reads every state {qtip.late_start(state_bits)} bits "
-            "late, as the original does, so it is not the encoder's inverse. TrellisLinear decodes correctly",
-            stacklevel=4,
-        )
     device = device_for(words, backend)
     if not n * k:
         return lut.new_empty((n, k))

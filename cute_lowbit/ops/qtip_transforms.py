@@ -9,6 +9,7 @@ from cute_lowbit.ops.checks import dense
 from cute_lowbit.ops.qtip import check_operand
 from cute_lowbit.ops.registry import operator
 from cute_lowbit.runtime import hadamard as kernels
+from cute_lowbit.runtime import stamps
 from cute_lowbit.runtime.devices import Unavailable, device_for, fall_back
 
 
@@ -52,6 +53,7 @@ def scaled_hadamard(
     if device is not None:
         try:
             check_operand(x)
+            stamps.fence_if_written(signs, scales, bias, gain)
             kernels.transform(device, dense(x), signs, scales, bias, gain, width, inbound, out)
             return out
         except Unavailable as reason:

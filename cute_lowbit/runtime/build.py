@@ -17,8 +17,6 @@ def recipes_of(calls: Callable[[], object], target: str, sm_count: int) -> list[
 
 
 def build_library(recipe: Recipe, target: str, sm_count: int, folder: Path) -> Path:
-    library = folder / f"{recipe.key(target)}.so"
-    if cache.is_sound(library):
-        return library
     host_object, _ = cache.compiled(recipe, target, sm_count)
-    return cache.write(library, linker.link(host_object))
+    library = folder / f"{host_object.stem}.so"
+    return library if cache.is_sound(library) else cache.write(library, linker.link(host_object), 0o755)

@@ -5,49 +5,47 @@ rename. So a damaged file is noticed, and processes need no lock.
 """
 
 import hashlib
-import importlib.metadata
-import importlib.util
 import os
 import tempfile
 import warnings
-from functools import cache
 from pathlib import Path
 
-from cute_lowbit.runtime import settings
+from cute_lowbit.runtime import settings, toolchain, trust
 from cute_lowbit.runtime.devices import Unavailable
 from cute_lowbit.runtime.recipe import Recipe
 
 # A comment in PTX, and trailing bytes that ELF readers ignore.
 _SEAL = b"\n// cute_lowbit "
 
-
-@cache
-def dsl_version() -> str | None:
-    if importlib.util.find_spec("cutlass") is None:
-        return None
-    try:
-        return importlib.metadata.version("nvidia-cutlass-dsl")
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _spare_folder(unwritable: Path) -> tempfile.TemporaryDirectory:
-    warnings.warn(
-        f"can't write to {unwritable}, so kernels are compiled again by every process; set CUTE_LOWBIT_CACHE",
-        RuntimeWarning,
-        stacklevel=2,
-    )
-    return tempfile.TemporaryDirectory(prefix="cute_lowbit_")
-
-
 _spare_folders: dict[Path, tempfile.TemporaryDirectory] = {}
 
 
-def find(name: str) -> Path | None:
-    """A whole file from the installed DSL, or from any DSL where none is installed."""
-    folder = settings.cache_dir()
-    spare = [Path(_spare_folders[folder].name)] if folder in _spare_folders else []
-    return next((place / name for place in (folder, *spare) if is_sound(place / name)), None)
+def _spare_folder(unusable: Path, reason: str) -> Path:
+    if unusable not in _spare_folders:
+        warnings.warn(
+            f"every process compiles its kernels again, since {reason}; mend that, or set CUTE_LOWBIT_CACHE",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        _spare_folders[unusable] = tempfile.TemporaryDirectory(prefix="cute_lowbit_")
+    return Path(_spare_folders[unusable].name)
+
+
+def folder() -> Path:
+    """The cache, or a temporary folder if other users could put code in it."""
+    chosen = settings.cache_dir()
+    reason = trust.exposure(chosen)
+    return _spare_folder(chosen, reason) if reason else chosen.resolve()
+
+
+def find(recipe: Recipe, target: str, suffix: str) -> Path | None:
+    """A whole file from the installed DSL, or from any where none is installed. Its stem is its symbol."""
+    chosen = settings.cache_dir()
+    places = [] if trust.exposure(chosen) else [chosen.resolve()]
+    places += [Path(_spare_folders[chosen].name)] if chosen in _spare_folders else []
+    names = [f"{recipe.key(target, toolkit)}{suffix}" for toolkit in toolchain.toolkits()]
+    paths = (place / name for place in places for name in names)
+    return next((path for path in paths if not trust.exposure(path) and is_sound(path)), None)
 
 
 def is_sound(path: Path) -> bool:
@@ -56,14 +54,15 @@ def is_sound(path: Path) -> bool:
     except OSError:
         return False
     version, _, digest = seal.decode(errors="replace").strip().partition(" ")
-    return digest == hashlib.sha256(content).hexdigest() and dsl_version() in (None, version)
+    return digest == hashlib.sha256(content).hexdigest() and toolchain.dsl_version() in (None, version)
 
 
-def write(path: Path, content: bytes) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    seal = f"{dsl_version()} {hashlib.sha256(content).hexdigest()}\n".encode()
+def write(path: Path, content: bytes, folder_mode: int = 0o700) -> Path:
+    trust.make_folder(path.parent, folder_mode)
+    seal = f"{toolchain.dsl_version()} {hashlib.sha256(content).hexdigest()}\n".encode()
     draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     try:
+        draft.touch(0o644, exist_ok=False)
         draft.write_bytes(content + _SEAL + seal)
         draft.replace(path)
     finally:
@@ -72,29 +71,37 @@ def write(path: Path, content: bytes) -> Path:
 
 
 def keep(name: str, content: bytes) -> Path:
-    folder = settings.cache_dir()
     try:
-        return write(folder / name, content)
+        return write(folder() / name, content)
     except OSError:
-        if folder not in _spare_folders:
-            _spare_folders[folder] = _spare_folder(folder)
-        return write(Path(_spare_folders[folder].name, name), content)
+        chosen = settings.cache_dir()
+        return write(_spare_folder(chosen, f"{chosen} can't be written") / name, content)
 
 
 def compiled(recipe: Recipe, target: str, sm_count: int) -> tuple[Path, Path]:
     """The kernel's object file and PTX, compiled now if the cache lacks them."""
-    key = recipe.key(target)
-    host_object, ptx = find(f"{key}.o"), find(f"{key}.ptx")
-    if host_object and ptx:
+    host_object, ptx = find(recipe, target, ".o"), find(recipe, target, ".ptx")
+    if host_object and ptx and host_object.stem == ptx.stem:
         return host_object, ptx
-    if dsl_version() is None:
-        raise Unavailable(
-            f"{recipe.kernel} for {target} is not in {settings.cache_dir()}, and the CuTe DSL is not "
-            f"installed. Where it is, run `cute-lowbit build --target {target} --sm-count {sm_count} "
-            "--out FOLDER` with `--model MODEL` or `--shapes NxK...`, then copy FOLDER here and set "
-            "CUTE_LOWBIT_CACHE to it"
-        )
+    if toolchain.dsl_version() is None:
+        raise Unavailable(_absence(recipe, target, sm_count))
+    if not (toolkits := toolchain.toolkits()):
+        raise Unavailable(f"the CuTe DSL has no toolkit for a driver of CUDA {toolchain.driver_major()}")
     from cute_lowbit.runtime.compiler import compile_kernel
 
+    key = recipe.key(target, toolkits[0])
     result = compile_kernel(recipe, target, key)
     return keep(f"{key}.o", result.host_object), keep(f"{key}.ptx", result.ptx.encode())
+
+
+def _absence(recipe: Recipe, target: str, sm_count: int) -> str:
+    chosen = settings.cache_dir()
+    files = (chosen / f"{recipe.key(target, toolkit)}.so" for toolkit in toolchain.toolkits())
+    if reason := next(filter(None, map(trust.exposure, (chosen, *files))), None):
+        return f"kernels are not loaded from {chosen}, since {reason}, and the CuTe DSL is not installed"
+    return (
+        f"{recipe.kernel} for {target} and this CUDA is not in {chosen}, and the CuTe DSL is not "
+        f"installed. Where it is, run `cute-lowbit build --target {target} --sm-count {sm_count} "
+        "--out FOLDER` with `--model MODEL` or `--shapes NxK...`, then copy FOLDER here and set "
+        "CUTE_LOWBIT_CACHE to it"
+    )

@@ -2,9 +2,11 @@
 
 import importlib
 import inspect
+import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,12 +30,23 @@ def compile_kernel(recipe: Recipe, target: str, entry: str) -> Compiled:
     )
     *scalars, _stream = inspect.signature(kernel.__call__).parameters.values()
     placeholders = [scalar.annotation(0) for scalar in scalars]
-    with _tracing, tempfile.TemporaryDirectory() as scratch:
+    with _tracing, _plainly_named_folder() as scratch:
         options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin --dump-dir {scratch}"
         function = cute.compile(kernel, *placeholders, cute.runtime.make_fake_stream(), options=options)
         exported = Path(scratch, "kernel.o")
         function.export_to_c(str(exported), function_name=entry)
         return Compiled(exported.read_bytes(), function.__ptx__, function.__cubin__)
+
+
+@contextmanager
+def _plainly_named_folder() -> Iterator[str]:
+    """The DSL parses a path twice over, and no quoting gets every name through both."""
+    with tempfile.TemporaryDirectory() as scratch:
+        descriptor = os.open(scratch, os.O_RDONLY)
+        try:
+            yield f"/proc/self/fd/{descriptor}"
+        finally:
+            os.close(descriptor)
 
 
 def load_object(path: Path, entry: str) -> Callable[..., None]:

@@ -10,24 +10,9 @@ from typing import NamedTuple
 import torch
 
 from cute_lowbit import sim
+from cute_lowbit.runtime.targets import BACKENDS, TARGETS
 
-BACKENDS = ("auto", "tcgen05", "wgmma", "mma", "wmma", "torch")
 SIMULATED, REHEARSED = -1, -2
-
-# Shared memory per block, in KiB.
-_SHARED_KIB = {
-    "sm_80": 163,
-    "sm_86": 99,
-    "sm_87": 163,
-    "sm_89": 99,
-    "sm_90a": 227,
-    "sm_100a": 227,
-    "sm_103a": 227,
-    "sm_110a": 227,
-    "sm_120a": 99,
-    "sm_121a": 99,
-}
-TARGETS = tuple(_SHARED_KIB)
 
 
 class Device(NamedTuple):
@@ -38,7 +23,7 @@ class Device(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return 1024 * _SHARED_KIB[self.target]
+        return 1024 * TARGETS[self.target].shared_kib
 
 
 class Unavailable(RuntimeError):
@@ -61,6 +46,8 @@ def rehearsing(target: str, sm_count: int) -> Iterator[None]:
 @cache
 def gpu(ordinal: int) -> Device:
     properties = torch.cuda.get_device_properties(ordinal)
+    if torch.version.hip:  # ROCm answers to `torch.cuda`, with numbers that look like NVIDIA's.
+        return Device(properties.gcnArchName, properties.multi_processor_count, ordinal)
     suffix = "a" if properties.major >= 9 else ""
     return Device(
         f"sm_{properties.major}{properties.minor}{suffix}", properties.multi_processor_count, ordinal

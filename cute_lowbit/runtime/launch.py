@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
@@ -12,9 +12,9 @@ import torch
 
 from cute_lowbit import sim
 from cute_lowbit.runtime import cache as disk
-from cute_lowbit.runtime import linker
-from cute_lowbit.runtime.devices import REHEARSED, SIMULATED, Device, check_target
-from cute_lowbit.runtime.recipe import Recipe, cuda_major
+from cute_lowbit.runtime import linker, toolchain
+from cute_lowbit.runtime.devices import REHEARSED, SIMULATED, Device, Unavailable, check_target
+from cute_lowbit.runtime.recipe import Recipe
 
 Launcher = Callable[[Sequence[torch.Tensor | None], Sequence[int | float]], None]
 """Takes the tensors whose addresses a kernel's `__call__` begins with, and then its scalars."""
@@ -55,27 +55,38 @@ def launcher(recipe: Recipe, device: Device) -> Launcher:
         return lambda tensors, scalars: rehearsed_recipes.add(recipe)
     if device.ordinal == SIMULATED:
         host_object, ptx = disk.compiled(recipe, device.target, device.sm_count)
-        return _in_simulator(host_object, recipe.key(device.target), ptx.read_text())
+        return _in_simulator(host_object, host_object.stem, ptx.read_text())
     return _on_gpu(host_function(recipe, device), device.ordinal)
 
 
 def host_function(recipe: Recipe, device: Device) -> Callable[..., None]:
-    """A library loads without the DSL. Where none can be linked, the DSL links the object in memory."""
-    key = recipe.key(device.target)
-    library = disk.find(f"{key}.so")
+    """A library loads without the DSL. Where none can be linked or run, the DSL links in memory."""
+    obstacle = _obstacle_to_libraries()
+    if obstacle and toolchain.dsl_version() is None:
+        raise Unavailable(f"{obstacle}; install the CuTe DSL, or a PyTorch for CUDA 12.8 or later")
+    library = None if obstacle else disk.find(recipe, device.target, ".so")
     if library is None:
         host_object, _ = disk.compiled(recipe, device.target, device.sm_count)
-        try:
-            library = disk.keep(f"{key}.so", linker.link(host_object))
-        except linker.LinkError:
+        with suppress(linker.LinkError):
+            library = None if obstacle else disk.keep(f"{host_object.stem}.so", linker.link(host_object))
+        if library is None:
             from cute_lowbit.runtime.compiler import load_object
 
-            return load_object(host_object, key)
+            return load_object(host_object, host_object.stem)
     import tvm_ffi
 
-    # The library leaves the CUDA runtime's symbols open, to share the copy that PyTorch loaded.
-    ctypes.CDLL(f"libcudart.so.{cuda_major()}", ctypes.RTLD_GLOBAL)
-    return tvm_ffi.load_module(str(library))[key]
+    return tvm_ffi.load_module(str(library))[library.stem]
+
+
+@cache
+def _obstacle_to_libraries() -> str | None:
+    """They share the CUDA runtime that PyTorch loaded. A symbol that it lacks would end the process."""
+    name = f"libcudart.so.{toolchain.runtime_major()}"
+    try:
+        runtime = ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+    except OSError:
+        return f"PyTorch has not loaded {name}"
+    return None if hasattr(runtime, "cudaLibraryLoadData") else f"PyTorch's {name} lacks cudaLibraryLoadData"
 
 
 def _on_gpu(entry: Callable[..., None], ordinal: int) -> Launcher:

@@ -7,7 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from cute_lowbit.runtime.recipe import cuda_major
+from cute_lowbit.runtime import toolchain
 
 _RUNTIME_ARCHIVE = "libcuda_dialect_runtime_static.a"
 
@@ -33,7 +33,7 @@ def link(host_object: Path) -> bytes:
 
 @cache
 def _runtime_archive() -> str:
-    package = f"nvidia-cutlass-dsl-libs-cu{cuda_major()}"
+    package = f"nvidia-cutlass-dsl-libs-cu{toolchain.runtime_major()}"
     try:
         files = importlib.metadata.files(package) or []
     except importlib.metadata.PackageNotFoundError:

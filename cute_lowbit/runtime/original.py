@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from cute_lowbit.runtime import settings
+from cute_lowbit.runtime import cache, trust
 
 SETTING = "CUTE_LOWBIT_BITGEMM"
 SHAPES = ((2560, 2560), (3840, 2560), (13824, 2560), (2560, 6912))
@@ -80,16 +80,17 @@ def gemm(
 def build(path: Path, arch: str) -> Path:
     """The shared library of `path` for a target such as "sm_90", compiled unless the cache holds it."""
     digest = hashlib.sha256(path.read_bytes()).hexdigest()[:24]
-    library = Path(settings.cache_dir()) / f"bitgemm-{digest}-{arch}.so"
-    if library.is_file():
+    library = cache.folder() / f"bitgemm-{digest}-{arch}.so"
+    if library.is_file() and not trust.exposure(library):
         return library
     command = [_nvcc(), "-O3", "-std=c++17", f"-arch={arch}", "-shared", "-Xcompiler=-fPIC", "-x", "cu"]
-    library.parent.mkdir(parents=True, exist_ok=True)
+    trust.make_folder(library.parent, 0o700)
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         draft = Path(folder) / library.name
         result = subprocess.run([*command, path.resolve(), "-o", draft], capture_output=True, text=True)
         if result.returncode != 0:
             raise RuntimeError(f"nvcc could not build {path} ({SETTING}):\n{result.stdout}{result.stderr}")
+        draft.chmod(0o755)
         draft.replace(library)
     return library
 

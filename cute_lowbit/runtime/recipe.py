@@ -1,18 +1,21 @@
 """Naming a kernel without importing it."""
 
+import ast
 import hashlib
+import importlib.util
 import platform
-import re
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from cute_lowbit.formats.encoding import Encoding
+from cute_lowbit.runtime import toolchain
 
 _ROOT = Path(__file__).parents[2]
-_IMPORT = re.compile(r"^\s*from (cute_lowbit[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_OUR_PACKAGES = ("cute_lowbit", "descriptors")
+# They hold the options of every build.
+_BUILDERS = ("compiler.py", "linker.py")
 
 
 class Recipe(NamedTuple):
@@ -25,33 +28,46 @@ class Recipe(NamedTuple):
     def module(self) -> str:
         return f"cute_lowbit.kernels.{self.kernel.partition('.')[0]}"
 
-    def key(self, target: str) -> str:
+    def key(self, target: str, toolkit: int) -> str:
         """A file name and C symbol that covers all that a build depends on, bar the DSL's version."""
         decoders = [a.decoder.partition(".")[0] for a in self.arguments if isinstance(a, Encoding)]
         sources = _source_hash((self.module, *(f"cute_lowbit.kernels.decoders.{name}" for name in decoders)))
-        digest = hashlib.sha256(repr((self, target, sources, platform.machine(), cuda_major())).encode())
-        return f"{self.kernel.partition('.')[2]}_{target}_{digest.hexdigest()[:20]}"
-
-
-def cuda_major() -> int:
-    """A CPU build of PyTorch compiles for the CUDA that this package's DSL dependency brings."""
-    return int((torch.version.cuda or "13").partition(".")[0])
+        host = (platform.machine(), toolchain.runtime_major(), toolchain.dsl_options())
+        digest = hashlib.sha256(repr((self, sources, host)).encode()).hexdigest()
+        return f"{self.kernel.rpartition('.')[2]}_{target}_cu{toolkit}_{digest[:20]}"
 
 
 @cache
 def _source_hash(modules: tuple[str, ...]) -> str:
     """Covers the modules and all of ours that they import, found by reading since the DSL may be absent."""
-    texts: dict[str, str] = {}
+    texts = {name: Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _BUILDERS}
     pending = list(modules)
     while pending:
         module = pending.pop()
-        stem = _ROOT.joinpath(*module.split("."))
-        path = next((p for p in (stem.with_suffix(".py"), stem / "__init__.py") if p.is_file()), None)
-        if path is None or module in texts:
-            continue
-        texts[module] = path.read_text(encoding="utf-8")
-        for parent, names in _IMPORT.findall(texts[module]):
-            pending += [parent, *(f"{parent}.{name}" for name in re.findall(r"\b[a-z_]\w*", names))]
-    if any("from descriptors import" in text for text in texts.values()):
-        texts |= {path.name: path.read_text(encoding="utf-8") for path in _ROOT.glob("descriptors/*.py")}
+        if module not in texts and (path := source_of(module)):
+            texts[module] = path.read_text(encoding="utf-8")
+            pending += imports_of(
+                texts[module], module if path.stem == "__init__" else module.rpartition(".")[0]
+            )
     return hashlib.sha256(repr(sorted(texts.items())).encode()).hexdigest()
+
+
+def source_of(module: str) -> Path | None:
+    """The top of the package is left out: it only lists the public names."""
+    stem = _ROOT.joinpath(*module.split("."))
+    is_ours = module.partition(".")[0] in _OUR_PACKAGES and module != "cute_lowbit"
+    return next((p for p in (stem.with_suffix(".py"), stem / "__init__.py") if is_ours and p.is_file()), None)
+
+
+@cache
+def imports_of(text: str, package: str) -> tuple[str, ...]:
+    """Every dotted name that a module in that package imports. Some name no module."""
+
+    def names(node: ast.AST) -> Iterator[str]:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))
+
+    return tuple(name for node in ast.walk(ast.parse(text)) for name in names(node))

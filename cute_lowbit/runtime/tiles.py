@@ -12,8 +12,9 @@ from cute_lowbit.formats.encoding import Encoding
 from cute_lowbit.kernels.geometry import STREAMED_TOKENS, MmaTile, WgmmaTile
 from cute_lowbit.kernels.tcgen05_geometry import Tcgen05Tile
 from cute_lowbit.runtime import mma_tiles, tcgen05_tiles, wgmma_tiles
-from cute_lowbit.runtime.devices import TARGETS, Device, Unavailable, check_target
+from cute_lowbit.runtime.devices import Device, Unavailable, check_target
 from cute_lowbit.runtime.recipe import Recipe
+from cute_lowbit.runtime.targets import TARGETS
 from descriptors import targets_for
 
 Tile = MmaTile | WgmmaTile | Tcgen05Tile

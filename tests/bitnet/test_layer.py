@@ -42,6 +42,10 @@ def test_from_float_pads_any_shape(machine, n, k):
     assert_same_bits(first, ternary.expected(a, w, s, ws, bias=bias))
     assert_same_bits(again, first)
     assert torch.equal(layer.dequantize().cpu(), w * ws)
+    twin = BitLinear(**layer.cpu().state_dict())
+    assert_same_bits(twin(torch.nn.functional.pad(x, (0, twin.in_features - k)))[..., :n], first)
+    layer.load_state_dict({**layer.state_dict(), "bias": 2 * bias})
+    assert layer.bias.equal(2 * bias)
 
 
 def test_the_norm_comes_first():
@@ -105,6 +109,10 @@ WIDE = torch.zeros(3840, 16, dtype=torch.int8)
         (lambda: bitlinear_fused_int8xint2(A, PACKED, S, S, segments=[8, 8]), ValueError, "N = 32"),
         (lambda: bitlinear_fused_int8xint2(A, PACKED, S, WS, backend="cuda"), ValueError, "backend is"),
         (lambda: bitlinear_fused_int8xint2(A, PACKED, S, WS, backend="mma"), RuntimeError, "needs CUDA"),
+        (lambda: bitlinear_fused_int8xint2(A, PACKED, S[None], WS), ValueError, r"s has shape \[1, 2\]"),
+        (lambda: BitLinear(PACKED[:16, :1].expand(16, 2**21), WS), ValueError, "K = 8388608"),
+        (lambda: BitLinear(PACKED, WS / 0), ValueError, "ws holds inf"),
+        (lambda: BitLinear.from_float(torch.zeros(2, 2) / 0), ValueError, "weight holds nan"),
         (lambda: BitLinear(WIDE, torch.ones(6)), ValueError, "segments"),
         (lambda: BitLinear(PACKED, WS, bias=S), ValueError, r"bias has shape \[2\]; wanted \[32\]"),
         (lambda: BitLinear(PACKED, WS, norm=abs), TypeError, "norm is a"),

@@ -30,8 +30,11 @@ def test_golden_quantising(machine, case):
     dtype = DTYPES[case["cfg"]["dtype"]]
     with machine.running():
         a, s = quantize_activations(machine.put(case["x"].to(dtype)))
-    assert_same_bits(a, case["q"])
-    assert_same_bits(s, case["s"].to(dtype)[:, None])
+    # The original works fp16 in fp16, where a small token's scale overflows.
+    in_fp32 = quantised_in_numpy(case["x"].to(dtype).float())
+    want = in_fp32 if dtype == torch.float16 else (case["q"], case["s"].to(dtype)[:, None])
+    assert_same_bits(a, want[0])
+    assert_same_bits(s, want[1])
 
 
 def quantised_in_numpy(x):
@@ -57,5 +60,5 @@ def test_random_and_special_rows(machine, dtype, k):
     with machine.running():
         got = quantize_activations(strided)
         assert [part.shape for part in quantize_activations(strided[:0])] == [(0, 3, k), (0, 3, 1)]
-    for part, want in zip(got, quantised_in_numpy(x), strict=True):
+    for part, want in zip(got, quantised_in_numpy(x.float() if dtype == torch.float16 else x), strict=True):
         assert_same_bits(part, want)

@@ -137,4 +137,12 @@ def test_weights_changed_in_place_are_never_stale(machine):
 def test_scales_are_read_as_the_original_kernel_reads_them(n, count, segments):
     a, w, s, ws = ternary.problem(2, n, 32, scales=count)
     want = ternary.expected(a, w, s, ws[: len(segments)], segments)
+    if count > len(segments):
+        with pytest.raises(ValueError, match=r"ws has 4 scales.*segments"):
+            bitlinear_fused_int8xint2(a, pack_int2(w), s, ws)
+        ws[len(segments) :] = 0
+        bitlinear_fused_int8xint2(a, pack_int2(w), s, ws)
+        with pytest.raises(ValueError, match="others are not zero"):
+            bitlinear_fused_int8xint2(a, pack_int2(w), s, ws.add_(torch.eye(4)[3]))
+        ws[3] = 0
     assert_same_bits(bitlinear_fused_int8xint2(a, pack_int2(w), s, ws), want)

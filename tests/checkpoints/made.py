@@ -1,6 +1,7 @@
 """Small checkpoints in each published layout, each with a model that gives its answers without our code."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -23,7 +24,7 @@ def dense_model(model_type="llama", **overrides):
         "bos_token_id": 0,
         "eos_token_id": 1,
     }
-    if model_type != "gpt2":
+    if model_type not in ("gpt2", "falcon", "bloom", "gpt_neox", "mamba"):
         sizes |= {"intermediate_size": 192, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(model_type, **{**sizes, **overrides})
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
@@ -57,6 +58,18 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def edit_model_config(folder, **changes):
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
+
+
+def rename_tensors(folder, pattern, replacement):
+    renamed = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors_in(folder).items()}
+    assert renamed.keys() != tensors_in(folder).keys()
+    save_file(renamed, folder / "model.safetensors")
+
+
 def tensors_in(folder):
     return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
 
@@ -81,12 +94,12 @@ def _awq_tensors(made):
 
 def _compressed_tensors(made):
     tensors = {
-        "weight_packed": grouped.packed(made.codes, 4).T,
+        "weight_packed": grouped.packed(made.codes, made.config["bits"]).T,
         "weight_scale": made.scales.T,
         "weight_shape": torch.tensor(made.codes.T.shape),
     }
     if not made.config["sym"]:
-        tensors["weight_zero_point"] = grouped.packed(made.zeros.T, 4)
+        tensors["weight_zero_point"] = grouped.packed(made.zeros.T, made.config["bits"])
     return tensors | ({"weight_g_idx": made.g_idx} if made.config["desc_act"] else {})
 
 
@@ -98,7 +111,7 @@ def grouped_model(folder, method="gptq", model=None, special=None, share_order=T
     for name, layer in (projections(model) | {name: model.get_submodule(name) for name in special}).items():
         if special.get(name, {}) is None:
             continue
-        weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
+        weight = layer.weight if hasattr(layer, "in_features") or method != "gptq" else layer.weight.T
         made = grouped.checkpoint(*weight.shape, **options | special.get(name, {}))
         made = made._replace(scales=made.scales * (weight.shape[1] / 128) ** -0.5)
         if share_order:
@@ -110,7 +123,11 @@ def grouped_model(folder, method="gptq", model=None, special=None, share_order=T
         settings = {"bits": 4, "group_size": options["group_size"], "version": "GEMM", "zero_point": True}
     elif method == "compressed-tensors":
         strategy = "channel" if options["group_size"] == -1 else "group"
-        weights = {"num_bits": 4, "group_size": options["group_size"], "symmetric": settings["sym"]}
+        weights = {
+            "num_bits": settings["bits"],
+            "group_size": options["group_size"],
+            "symmetric": settings["sym"],
+        }
         group = {"weights": {**weights, "strategy": strategy}, "input_activations": None}
         settings = {"format": "pack-quantized", "config_groups": {"group_0": group}}
     return write(folder, model, tensors, quantization_config={"quant_method": method, **settings})

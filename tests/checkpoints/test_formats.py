@@ -123,6 +123,8 @@ def test_gptq_with_overrides_a_dense_layer_and_a_quantised_head(tmp_path):
     [
         ("awq", {}),
         ("compressed-tensors", {"act_order": True}),
+        ("compressed-tensors", {"bits": 3}),
+        ("compressed-tensors", {"bits": 8}),
         ("compressed-tensors", {"sym": True, "group_size": -1}),
     ],
     ids=str,

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from bench import models as benchmark
-from cute_lowbit import from_pretrained, simulate
+from cute_lowbit import cli, from_pretrained, simulate
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
-from cute_lowbit.generation import command, rehearsal
-from cute_lowbit.generation.loop import Sampling, decode
+from cute_lowbit.generation import positions, rehearsal
+from cute_lowbit.generation.loop import decode
 from cute_lowbit.generation.runners import FusedRunner, PlainRunner, runner_for
 from cute_lowbit.runtime.build import recipes_of
 from tests.checkpoints import made
@@ -116,29 +116,19 @@ def test_a_graph_decodes_as_eager_calls_do(tmp_path, back_to_back, monkeypatch, 
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     eager, graphed = ([t.tolist() for t in decode(runner, ids, 40, graph=graph)] for graph in (False, True))
-    sampled = [token[0].item() for token in decode(runner, ids, 40, Sampling(100.0, 0.9))]
+    sampled = [
+        token[0].item() for token in decode(runner, ids, 40, lambda x: (0 * x).softmax(-1).multinomial(1))
+    ]
     assert error(got, want) < tolerance
     assert graphed == eager
     assert len(replays) == 2 * 37
     assert len(set(sampled)) > 20
 
 
-def test_sampling_follows_the_distribution():
-    scores = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(20000, 4)
-    for sampling, chances in [
-        (Sampling(), [0, 1, 0, 0]),
-        (Sampling(1e-42), [0, 1, 0, 0]),
-        (Sampling(0.5), [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        (Sampling(1.0, top_p=0.6), [0, 4 / 7, 0, 3 / 7]),
-    ]:
-        shares = sampling.choose(scores).flatten().bincount(minlength=4) / len(scores)
-        assert shares.tolist() == pytest.approx(chances, abs=0.015)
-
-
 def generate(*arguments):
     parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.run(parser.parse_args([*map(str, arguments), "--device", "cpu"]))
+    cli.generate.add_arguments(parser)
+    return cli.generate.run(parser.parse_args([*map(str, arguments), "--device", "cpu"]))
 
 
 @pytest.fixture
@@ -164,6 +154,82 @@ def test_the_command_streams_what_transformers_generates(folder, capsys):
     assert capsys.readouterr().out == "\n"
 
 
+@pytest.mark.parametrize(
+    ("settings", "flags", "overrides"),
+    [
+        ({"repetition_penalty": 0.1, "max_new_tokens": 9}, [], {}),
+        ({"no_repeat_ngram_size": 1, "suppress_tokens": list(range(100))}, [], {}),
+        ({"num_beams": 3, "begin_suppress_tokens": list(range(100))}, [], {}),
+        ({"do_sample": True, "temperature": 3.0, "top_k": 20}, [], {}),
+        ({"do_sample": True, "temperature": 3.0}, ["--temperature", 0], {"do_sample": False}),
+        (
+            {"temperature": 0.1},
+            ["--temperature", 2, "--top-p", 0.9],
+            {"do_sample": True, "temperature": 2.0, "top_p": 0.9, "top_k": 0},
+        ),
+    ],
+    ids=str,
+)
+def test_the_generation_config_and_the_options_over_it(folder, capsys, settings, flags, overrides):
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    model = from_pretrained(folder)
+    torch.manual_seed(0)
+    want = model.generate(
+        torch.tensor([list(b"hi")]), max_new_tokens=settings.get("max_new_tokens", 14), **overrides
+    )
+    generate(folder, "--prompt", "hi", "--raw", *flags)
+    assert capsys.readouterr().out == bytes(want[0, 2:].tolist()).decode() + "\n"
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [8.0] * 16, "factor": 4.0},
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_a_rotary_embedding_that_changes_reads_no_stale_cache(rope):
+    rope = {**rope, "rope_theta": 100.0, "original_max_position_embeddings": 5}
+    model = made.dense_model(rope_parameters=rope, max_position_embeddings=5)
+    want = torch.stack([logits(model, IDS[:, :length])[:, -1] for length in range(3, 9)], 1)
+    assert error(stepwise(runner_for(model, 8)), want) < 1e-5
+    assert positions.limit(model.config) == 20
+
+
+def spoil_weights(folder):
+    made.edit_tensors(folder, {"model.norm.weight": torch.full((128,), torch.nan).half()})
+
+
+def overflow(folder):
+    tensors = made.tensors_in(folder)
+    made.edit_tensors(
+        folder, {name: 2**10 * t for name, t in tensors.items() if "mlp" in name and "scales" in name}
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (spoil_weights, "NaN"),
+        (overflow, "--dtype bfloat16"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{% for"), "chat template"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{{ 1 // 0 }}"), "chat template"),
+        (lambda folder: made.edit_model_config(folder, hidden_act="swoosh"), "config.json.*swoosh"),
+        (
+            lambda f: (f / "generation_config.json").write_text('{"bad_words_ids": 3}'),
+            "generation_config.json",
+        ),
+    ],
+)
+def test_the_command_stops_with_a_message_and_no_token(folder, capsys, spoil, words):
+    spoil(folder)
+    assert cli.main(["generate", str(folder), "--prompt", "hi", "--device", "cpu"]) == 2
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert re.search(f"error: .*{words}", printed.err)
+
+
 def test_the_tokenizer_may_come_from_the_base_model(folder, tmp_path_factory, capsys):
     bare = tmp_path_factory.mktemp("bare")
     made.grouped_model(bare)
@@ -185,6 +251,7 @@ def test_the_tokenizer_may_come_from_the_base_model(folder, tmp_path_factory, ca
         ["--max-new-tokens", 0],
         ["--temperature", "nan"],
         ["--top-p", 0],
+        ["--prompt", "caf\udce9"],
     ],
     ids=str,
 )
@@ -194,7 +261,7 @@ def test_wrong_options_are_named(folder, flags):
 
 
 def test_the_command_imports_without_transformers():
-    code = "import sys; sys.modules['transformers'] = None; import cute_lowbit.generation.command"
+    code = "import sys; sys.modules['transformers'] = None; import cute_lowbit.cli.generate"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

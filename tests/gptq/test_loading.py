@@ -10,7 +10,10 @@ from tests.support.compare import assert_same_bits
 from tests.support.grouped import checkpoint, packed
 
 pytestmark = pytest.mark.filterwarnings("error")
-GPTQMODEL = {"meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+
+
+def gptqmodel(release):
+    return {"meta": {"quantizer": [f"gptqmodel{release}"]}}
 
 
 def build(made, config=(), **tensors):
@@ -41,30 +44,44 @@ def test_version_1_wraps_each_field_and_warns(bits):
         assert_holds(made.layer(), made)
 
 
-@pytest.mark.parametrize(("bits", "ones"), [(2, 0x55555555), (3, None), (4, 0x11111111), (8, 0x01010101)])
-def test_version_1_by_gptqmodel_borrows_across_a_word_except_at_3_bits(bits, ones):
+@pytest.mark.parametrize(("bits", "ones"), [(2, 0x55555555), (4, 0x11111111), (8, 0x01010101)])
+@pytest.mark.parametrize("maker", [gptqmodel(":2.2.0"), {"provider": "auto-round"}], ids=str)
+def test_version_1_by_some_makers_borrows_across_a_word(bits, ones, maker):
     made = with_extreme_zeros(bits, version=1)
-    qzeros = packed(made.zeros.T, bits).T - ones if ones else made.tensors()[1]
-    layer = build(made, GPTQMODEL, qzeros=qzeros)
+    qzeros = packed(made.zeros.T, bits).T - ones
+    layer = build(made, maker, qzeros=qzeros)
     assert_holds(layer, made)
     assert_same_bits(layer.state_dict()["qzeros"], qzeros)
+    assert_same_bits(layer.shard("column", 0, 2).dequantize(), layer.dequantize()[:16])
+
+
+@pytest.mark.parametrize("sym", [False, True])
+def test_3_bit_zeros_follow_the_release_of_gptqmodel(sym):
+    made = checkpoint(64, 64, 32, bits=3, version=1, sym=sym)
+    offsets = torch.tensor([0x24924924, 0x92492492, 0x49249249] * 2)
+    old, new = (packed(made.zeros.T, 3).T - offsets).int(), made.tensors()[1]
+    for release, qzeros, other in [(":1.8.0", old, new), (":6.0.3", old, new), (":7.0.0", new, old)]:
+        layer = build(made, gptqmodel(release), qzeros=qzeros)
+        assert_holds(layer, made)
+        assert_same_bits(layer.state_dict()["qzeros"], qzeros)
+        if sym:
+            assert_holds(build(made, gptqmodel(""), qzeros=qzeros), made)
+        with pytest.raises(ValueError, match=r"meta\.quantizer"):
+            build(made, gptqmodel(release * sym), qzeros=other)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize(("version", "label", "meant"), [(1, "gptq_v2", "gptq"), (2, "gptq", "gptq_v2")])
 def test_a_mislabelled_version(bits, version, label, meant):
     made = checkpoint(32, 64, 32, bits=bits, sym=True, version=version)
-    for sym in (True, None):
+    for sym in (True, None, False):
         with pytest.raises(ValueError, match=f"should probably say '{meant}'"):
             build(made, {"checkpoint_format": label, "sym": sym})
-    with pytest.warns(UserWarning, match=f"should probably say '{meant}'"):
-        build(made, {"checkpoint_format": label, "sym": False})
 
 
-def test_the_zeros_are_believed_over_sym():
-    made = checkpoint(16, 64, 32)
-    with pytest.warns(UserWarning, match="config has sym set, but qzeros"):
-        assert_holds(build(made, {"sym": True}), made)
+def test_zeros_that_contradict_sym_are_refused():
+    with pytest.raises(ValueError, match=r"config has sym set, but qzeros.*set sym to false"):
+        build(checkpoint(16, 64, 32), {"sym": True})
 
 
 @pytest.mark.parametrize("act_order", [False, True])
@@ -73,6 +90,25 @@ def test_g_idx_is_believed_over_desc_act(act_order):
     layer = build(made, {"desc_act": not act_order})
     assert_holds(layer, made)
     assert (layer._x_map is not None) == act_order
+
+
+def test_desc_act_needs_a_g_idx_unless_the_groups_are_static_or_one():
+    made = checkpoint(16, 256, 32)
+    for g_idx in (None, torch.zeros_like(made.g_idx)):
+        with pytest.raises(ValueError, match="g_idx is missing or all zeros"):
+            build(made, {"desc_act": True}, g_idx=g_idx)
+    assert_holds(build(made, {"desc_act": True, "static_groups": True}, g_idx=None), made)
+    whole = checkpoint(16, 256, -1)
+    assert_holds(build(whole, {"desc_act": True}, g_idx=None), whole)
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_outputs_need_not_fill_the_last_word_of_zeros(bits):
+    made = checkpoint(32, 64, 32, bits=bits)
+    qweight, qzeros, scales, _ = made.tensors()
+    layer = build(made, qweight=qweight[:, :27], scales=scales[:, :27], qzeros=qzeros)
+    assert_same_bits(layer.dequantize().T, made.weights(torch.float16)[:, :27])
+    assert_same_bits(build(made, **layer.state_dict()).dequantize(), layer.dequantize())
 
 
 def test_a_g_idx_of_zeros_means_none_unless_the_layer_fits_in_one_group():
@@ -113,6 +149,7 @@ def test_other_spellings_and_unknown_keys(config):
         ({"format": "bitblas"}, "format 'bitblas'"),
         ({"is_marlin_format": True}, "is_marlin_format"),
         ({"pack_dtype": "int16"}, "pack_dtype 'int16'"),
+        ({"rotation": "hadamard"}, "rotation 'hadamard', which a layer alone can't apply"),
         ({"quant_method": "awq"}, "quant_method 'awq'"),
     ],
 )
@@ -130,7 +167,7 @@ def test_bad_configs(config, message):
         ("g_idx", lambda t: t[:-8], ValueError, r"g_idx has shape \[56\]; wanted \[64\]"),
         ("g_idx", lambda t: t.float(), TypeError, "g_idx has dtype float32"),
         ("qweight", lambda t: t.T, ValueError, r"scales has shape \[2, 16\]; wanted \[groups, 8\]"),
-        ("qweight", lambda t: t[:, :12], ValueError, r"qweight has shape \[8, 12\]"),
+        ("scales", lambda t: t / torch.arange(16), ValueError, r"scales holds inf at \[0, 0\]"),
         ("qweight", lambda t: t[:0], ValueError, r"qweight has shape \[0, 16\]"),
         ("qweight", lambda t: t.long(), TypeError, "qweight has dtype int64"),
         ("qzeros", lambda t: t[:1], ValueError, r"qzeros has shape \[1, 2\]; wanted \[2, 2\]"),

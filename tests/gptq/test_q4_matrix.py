@@ -68,7 +68,10 @@ def test_without_g_idx(machine):
 @everywhere
 def test_every_kind_of_scale_rounds_once(machine):
     made = original(64, 128, 8)
-    check(machine, made._replace(scales=torch.randint(-(2**15), 2**15, (16, 64)).short().view(torch.float16)))
+    scales = torch.randint(-(2**15), 2**15, (16, 64)).short().view(torch.float16)
+    check(machine, made._replace(scales=scales.nan_to_num()))
+    with pytest.raises(ValueError, match="wanted finite numbers"):
+        check(machine, made._replace(scales=scales))
 
 
 @on([machine for machine in ONE_OF_EACH if machine.values[0].target in ("cpu", "cuda")])
@@ -110,11 +113,12 @@ def test_views_as_inputs_and_as_out(machine):
 def test_a_doubtful_group_size_is_never_guessed_in_silence():
     with pytest.raises(ValueError, match="K = 576 is no multiple of the 5 rows of scales; wanted group_size"):
         Q4Matrix(*original(8, 576, 128).tensors()[:3])
-    with pytest.warns(UserWarning, match="assuming groups of 96: groups of 128 with a short last one"):
+    with pytest.raises(ValueError, match=r"groups of 128 with a short last one.*wanted group_size"):
         Q4Matrix(*original(8, 192, 128).tensors()[:3])
     made = original(8, 64, 16)
-    with pytest.warns(UserWarning, match="assuming groups of 16: g_idx is all zeros"):
-        matrix = Q4Matrix(*made.tensors()[:3], torch.zeros_like(made.g_idx))
+    with pytest.raises(ValueError, match=r"g_idx is all zeros.*wanted group_size"):
+        Q4Matrix(*made.tensors()[:3], torch.zeros_like(made.g_idx))
+    matrix = Q4Matrix(*made.tensors()[:3], torch.zeros_like(made.g_idx), group_size=16)
     assert_same_bits(matrix.reconstruct(), made.weights(torch.float16))
 
 

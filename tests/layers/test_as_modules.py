@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cute_lowbit import BitLinear
+from cute_lowbit.runtime import stamps
 from tests.support.compare import assert_same_bits
 from tests.support.machines import ONE_OF_EACH, REFERENCE, on
 from tests.support.subjects import every_format, subject
@@ -192,6 +193,59 @@ def test_dequantize_gives_the_weights_that_forward_uses(kind):
     dense = x.double() @ made.layer.dequantize().double().T + made.arguments["bias"]
     tolerance = 0.03 if isinstance(made.layer, BitLinear) else made.tolerance  # BitNet rounds x to 8 bits.
     assert (made.layer(x) - dense).abs().max() <= tolerance * dense.abs().max()
+
+
+def test_a_state_dict_shares_nothing_with_its_layer(kind):
+    made = subject(kind)
+    for tensor in made.layer.state_dict().values():
+        tensor.zero_()
+    x = made.inputs(3)
+    made.check(made.layer(x), x)
+
+
+def test_weight_and_bias_can_be_read_and_not_written(kind):
+    made = subject(kind)
+    layer = made.layer.bfloat16()
+    dense = layer.dequantize().bfloat16()
+    assert (layer.weight.shape, layer.weight.dtype) == (dense.shape, torch.bfloat16)
+    assert_same_bits(layer.weight[:, 8:24].T.clone(), dense[:, 8:24].T)
+    x = made.inputs(3).bfloat16()
+    got = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    assert_same_bits(got, torch.nn.functional.linear(x, dense, made.arguments["bias"].bfloat16()))
+    for write in (lambda: layer.weight.data.mul_(2), lambda: layer.weight[0].zero_(), layer.bias.zero_):
+        with pytest.raises(RuntimeError, match="read-only"):
+            write()
+
+
+def test_autocast_casts_the_input_as_for_a_dense_layer(kind):
+    made = subject(kind)
+    x = made.inputs(3).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        got = made.layer(x)
+    assert_same_bits(got, made.layer(x.bfloat16()))
+
+
+@on(ONE_OF_EACH[1:])
+def test_no_kernel_starts_early_on_weights_that_were_just_written(machine, kind, monkeypatch):
+    made, other = subject(kind, machine.device), subject(kind, machine.device)
+    fences, fence, x = [], stamps.fence, made.inputs(1)
+    monkeypatch.setattr(stamps, "fence", lambda device: fences.append(fence(device)))
+
+    def is_fenced(call):
+        fences.clear()
+        with machine.running():
+            other.check(call(x), x)
+        return bool(fences)
+
+    with machine.running():
+        for _ in range(3):
+            made.layer(x)
+    swapped = {name: buffer.clone() for name, buffer in other.layer.named_buffers()}
+    assert is_fenced(lambda x: torch.func.functional_call(made.layer, swapped, x))
+    for name, buffer in made.layer.named_buffers():
+        buffer.copy_(swapped[name])
+    assert is_fenced(made.layer)
+    assert not is_fenced(made.layer)
 
 
 def test_bad_input_is_named(kind):

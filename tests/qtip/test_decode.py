@@ -14,7 +14,7 @@ def problem(bits, log_count, m, k, dtype=torch.float16, length=16):
     """The arguments, with random bytes for a table, and the bytes of the answer."""
     words = torch.randint(-(2**15), 2**15, (bits * m * k // 16,), dtype=torch.int16)
     table = torch.randint(0, 256, (2**length, dtype.itemsize << log_count), dtype=torch.uint8)
-    want = trellis.decode(words, table.numpy().view(f"V{dtype.itemsize}"), bits, m, k, late=2 * (16 - length))
+    want = trellis.decode(words, table.numpy().view(f"V{dtype.itemsize}"), bits, m, k)
     return (length, 9, bits, log_count, m, k), words, table.view(dtype), torch.from_numpy(want.view(np.uint8))
 
 
@@ -49,8 +49,7 @@ def test_any_rate_and_table(machine, bits, log_count, dtype):
 
 
 @on(ONE_OF_EACH)
-@pytest.mark.filterwarnings("ignore:with L = 9")
-@pytest.mark.parametrize(("length", "bits"), [(16, 3), (9, 4)])
+@pytest.mark.parametrize(("length", "bits"), [(16, 3), (9, 4), (11, 2)])
 def test_a_table_that_is_partly_or_wholly_in_shared_memory(machine, length, bits):
     run = assert_decodes(machine, *problem(bits, 1, 224, 160, length=length), sm_count=1, schedule="late")
     assert run is None or run.launches[0].shared_bytes == min(4 << length, 224 * 1024)
@@ -94,7 +93,6 @@ def test_compiling_and_the_operators_contract():
     ("changes", "error", "message"),
     [
         ({"L": 17}, ValueError, "L is 17; wanted 1 to 16"),
-        ({"L": 12}, ValueError, "L is 12; wanted more than"),
         ({"R": 0}, ValueError, "R is 0"),
         ({"R": 2.0}, TypeError, "R is 2.0; wanted an integer"),
         ({"R": 3}, ValueError, "compressed has 256 words; wanted .* 384"),

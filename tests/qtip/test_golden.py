@@ -1,7 +1,6 @@
 """We, and the NumPy answers that the other tests rely on, agree with QTIP's own programs."""
 
 import hashlib
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -43,12 +42,11 @@ def test_decode_compressed(machine, case):
     if "out" in case:
         tables["out"] = torch.from_numpy(trellis.codebook(trellis.config(), case["tlut"])).half()
     for field, lut in tables.items():
-        warning = (
-            pytest.warns(UserWarning, match="not the encoder's inverse") if length < 16 else nullcontext()
-        )
-        with machine.running(), warning:
+        with machine.running():
             got = decode_compressed(*sizes, *machine.put(case["compressed"], lut))
-        assert_same_bits(got, case[field])
+        encoded = torch.from_numpy(trellis.decode(case["compressed"], lut.numpy(), bits, m, k))
+        assert_same_bits(got, case[field] if length == 16 else encoded)
+    # The original starts a state of fewer than 16 bits too late.
     by_numpy = trellis.decode(case["compressed"], indices.numpy(), bits, m, k, late=2 * (16 - length))
     assert np.array_equal(by_numpy, case["index"])
 

@@ -1,16 +1,19 @@
 """The compile cache, and folders that were built ahead of time."""
 
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from cute_lowbit import BitLinear, cli
 from cute_lowbit.formats import bitnet
-from cute_lowbit.runtime import build, cache, launch, tiles
+from cute_lowbit.runtime import build, cache, devices, launch, recipe, tiles, toolchain, trust
 from cute_lowbit.runtime.devices import SIMULATED, Device, Unavailable
 from cute_lowbit.runtime.recipe import Recipe
 
@@ -98,7 +101,7 @@ def test_another_target_or_dsl_is_a_miss_and_no_dsl_is_a_hit(folder, compiles, m
     cache.compiled(SMALL, "sm_80", 108)
     cache.compiled(SMALL, "sm_86", 84)
     for version in ("99.0", None):
-        monkeypatch.setattr(cache, "dsl_version", lambda version=version: version)
+        monkeypatch.setattr(toolchain, "dsl_version", lambda version=version: version)
         cache.compiled(SMALL, "sm_80", 108)
     assert compiles == ["sm_80", "sm_86", "sm_80"]
     with pytest.raises(Unavailable, match="cute-lowbit build --target sm_89 --sm-count 128"):
@@ -114,8 +117,6 @@ def test_an_unwritable_cache_warns_and_still_serves(folder, compiles):
 
 
 def test_the_key_covers_what_a_kernel_imports(monkeypatch):
-    from cute_lowbit.runtime import recipe
-
     def key_after_editing(name):
         recipe._source_hash.cache_clear()
         with monkeypatch.context() as patch:
@@ -123,7 +124,7 @@ def test_the_key_covers_what_a_kernel_imports(monkeypatch):
             patch.setattr(
                 Path, "read_text", lambda path, **how: read(path, **how) + "#" * (path.name == name)
             )
-            key = product.key("sm_80")
+            key = product.key("sm_80", 13)
         recipe._source_hash.cache_clear()
         return key
 
@@ -131,12 +132,86 @@ def test_the_key_covers_what_a_kernel_imports(monkeypatch):
     product = tiles.recipe(
         encoding, tiles.choose(Device("sm_80", 108, SIMULATED), "mma", encoding, 1, 16, 256)
     )
-    names = ["mma.py", "ptx.py", "epilogue.py", "ternary.py"]
-    assert len({product.key("sm_80"), *map(key_after_editing, names)}) == 1 + len(names)
-    assert key_after_editing("wgmma.py") == product.key("sm_80")
+    names = ["mma.py", "ptx.py", "epilogue.py", "ternary.py", "compiler.py", "linker.py"]
+    assert len({product.key("sm_80", 13), *map(key_after_editing, names)}) == 1 + len(names)
+    assert key_after_editing("wgmma.py") == product.key("sm_80", 13)
+
+
+def test_every_form_of_import_is_found():
+    text = "import a.b as c\nfrom . import d\nfrom ..e import (\n f)\ndef g():\n    import h.i"
+    assert set(recipe.imports_of(text, "top.inner")) >= {"a.b", "top.inner.d", "top.e", "top.e.f", "h.i"}
+
+
+def test_the_key_says_what_was_built(folder, monkeypatch):
+    from cutlass._mlir._mlir_libs import _cutlass_ir
+
+    (toolkit,) = toolchain.toolkits()
+    assert f".cu{toolkit}." in _cutlass_ir.__file__
+    usual = SMALL.key("sm_80", toolkit)
+    assert cache.compiled(SMALL, "sm_80", 108)[0].stem == usual
+    monkeypatch.setattr(toolchain, "dsl_version", lambda: None)
+    monkeypatch.setattr(toolchain, "driver_major", lambda: toolkit + 1)
+    assert cache.find(SMALL, "sm_80", ".o")
+    monkeypatch.setattr(toolchain, "driver_major", lambda: toolkit - 1)
+    assert not cache.find(SMALL, "sm_80", ".o")
+    monkeypatch.setenv("CUTE_DSL_COMPILER_OPT", "--opt-level 0")
+    assert SMALL.key("sm_80", toolkit) != usual
+
+
+def test_a_temporary_folder_may_have_any_name(folder, tmp_path, monkeypatch):
+    scratch = tmp_path / 'Ann\'s "new" files --gpu-arch $HOME'
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    assert ".target sm_80" in cache.compiled(SMALL, "sm_80", 108)[1].read_text()
+
+
+@pytest.mark.parametrize("exposed", ["folder", "parent", "file"])
+def test_nothing_is_loaded_that_another_user_could_have_written(folder, compiles, monkeypatch, exposed):
+    host_object, _ = cache.compiled(SMALL, "sm_80", 108)
+    assert folder.stat().st_mode & 0o777 == 0o700
+    {"folder": folder, "parent": folder.parent, "file": host_object}[exposed].chmod(0o777)
+    assert cache.find(SMALL, "sm_80", ".o") is None
+    if exposed != "file":
+        with pytest.warns(RuntimeWarning, match="other users can write"):
+            assert folder not in cache.compiled(SMALL, "sm_80", 108)[0].parents
+        monkeypatch.setattr(toolchain, "dsl_version", lambda: None)
+        with pytest.raises(Unavailable, match="chmod"):
+            cache.compiled(SMALL, "sm_86", 84)
+
+
+def test_owners_and_sticky_folders(tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir(0o700)
+    tmp_path.chmod(0o1777)
+    assert trust.exposure(tmp_path / "mine" / "new") is None
+    assert "other users" in trust.exposure(tmp_path)
+    if os.geteuid():
+        monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    else:
+        os.chown(tmp_path / "mine", 54321, -1)
+    assert "another user" in trust.exposure(tmp_path / "mine")
+
+
+def test_a_runtime_that_is_too_old_for_libraries_is_never_given_one(folder, monkeypatch):
+    monkeypatch.setattr(launch, "_obstacle_to_libraries", launch._obstacle_to_libraries.__wrapped__)
+    monkeypatch.setattr(launch, "ctypes", SimpleNamespace(CDLL=lambda *given: object(), RTLD_GLOBAL=0))
+    with pytest.raises(TypeError, match="Expects 7 parameters"):
+        launch.host_function(SMALL, Device("sm_80", 108, 0))(0)
+    assert not list(folder.glob("*.so"))
+    monkeypatch.setattr(toolchain, "dsl_version", lambda: None)
+    with pytest.raises(Unavailable, match="lacks cudaLibraryLoadData"):
+        launch.host_function(SMALL, Device("sm_80", 108, 0))
+
+
+def test_rocm_does_not_pass_for_nvidia(monkeypatch):
+    mi250 = SimpleNamespace(major=9, minor=0, multi_processor_count=104, gcnArchName="gfx90a")
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda ordinal: mi250)
+    with pytest.raises(Unavailable, match="no DSL kernels for gfx90a"):
+        launch.launcher(SMALL, devices.gpu.__wrapped__(0))
 
 
 def test_kernels_load_without_a_c_compiler(folder, monkeypatch):
+    monkeypatch.setattr(launch, "_obstacle_to_libraries", lambda: None)
     monkeypatch.setenv("PATH", "")
     function = launch.host_function(SMALL, Device("sm_80", 108, 0))
     with pytest.raises(TypeError, match="Expects 7 parameters"):

@@ -12,7 +12,7 @@ import cute_lowbit
 
 PACKAGE = Path(cute_lowbit.__file__).parent
 # Each part may import those after it.
-ORDER = ["cli", "commands", "measure", "generation", "checkpoints", "layers", "ops", "runtime", "kernels"]
+ORDER = ["cli", "measure", "generation", "checkpoints", "layers", "ops", "runtime", "kernels"]
 LEAVES = ["formats", "sim"]
 MAINLOOPS = ["gemm", "mma", "wgmma", "tcgen05", "pipeline", "epilogue", "rounds"]
 
@@ -51,6 +51,7 @@ def test_the_public_names():
 def test_importing_loads_no_dsl_starts_no_cuda_and_survives_a_fork():
     code = """
 import os, sys, torch, cute_lowbit, cute_lowbit.cli
+from cute_lowbit import *
 assert not {"cutlass", "tvm_ffi", "transformers", "triton"} & sys.modules.keys()
 assert not torch.cuda.is_initialized()
 if os.fork() == 0:

@@ -14,7 +14,7 @@ from cute_lowbit.runtime import tiles
 from cute_lowbit.runtime.devices import SIMULATED, Device
 from cute_lowbit.sim.targets import TARGETS
 from tests.support import sass, trellis
-from tests.support.subjects import subject
+from tests.support.subjects import every_format, subject
 
 FP16, BF16 = torch.float16, torch.bfloat16
 
@@ -93,7 +93,7 @@ def test_no_kernel_spills_at_other_shapes_and_settings(name, n, k):
     assert spilling("sm_90a", recipes("sm_90a", name, n, k)) == []
 
 
-@pytest.mark.parametrize("target", ["sm_86", "sm_89", "sm_100a", "sm_103a", "sm_120a", "sm_121a"])
+@pytest.mark.parametrize("target", ["sm_86", "sm_89", "sm_100a", "sm_103a", "sm_107a", "sm_120a", "sm_121a"])
 @pytest.mark.parametrize("kind", ["bitnet", "gptq"])
 def test_auto_is_right_on_the_other_targets(target, kind):
     made = subject(kind)
@@ -106,3 +106,14 @@ def test_auto_is_right_on_the_other_targets(target, kind):
 @pytest.mark.parametrize("target", ["sm_87", "sm_110a"])
 def test_the_jetson_targets_compile(target):
     assert spilling(target, recipes(target, "bitnet", 2560, 2560, sm_count=16)[:3]) == []
+
+
+@pytest.mark.oldest_dsl
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "sm_120a"])
+@every_format
+def test_every_mainloop_compiles_and_is_right(target, kind):
+    made = subject(kind)
+    with simulate(target) as run:
+        for x in (made.inputs(1), made.inputs(20)):
+            made.check(made.layer(x), x)
+    assert not [name for name in run.instructions if name.startswith("cp.async.bulk.shared::cluster")]

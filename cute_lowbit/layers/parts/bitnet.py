@@ -29,7 +29,10 @@ def _ternary_columns(layer: BitLinear, runs: Sequence[range]) -> BitLinear:
 @take_rows.register
 def _ternary_rows(layer: BitLinear, inputs: range, with_bias: bool) -> BitLinear:
     """Without the norm, which spans all of the inputs."""
-    w, bias = pick(layer._ternary(), [inputs], 1), layer._bias if with_bias else None
+    w, bias = (
+        pick(layer._ternary(), [inputs], 1),
+        pick(layer._bias, [range(layer.out_features)]) if with_bias else None,
+    )
     return _ternary_like(layer, w, layer._feature_scales(), segments=layer._segment_widths(), bias=bias)
 
 

@@ -12,15 +12,7 @@ _WORD_BITS = 32
 
 
 def _grouped_like(layer: GPTQLinear, tensors: dict[str, Any]) -> GPTQLinear:
-    held = layer._config
-    config = {
-        "bits": held.bits,
-        "group_size": held.group_size,
-        "sym": held.sym,
-        "checkpoint_format": "gptq" if held.version == 1 else "gptq_v2",
-        "meta": {"quantizer": "gptqmodel" * held.by_gptqmodel},
-    }
-    return GPTQLinear(**tensors, config=config, backend=layer.backend)
+    return GPTQLinear(**tensors, config=layer._config.of_a_part(), backend=layer.backend)
 
 
 def _words_of(run: range, bits: int, what: str) -> range:
@@ -55,9 +47,16 @@ def _grouped_rows(layer: GPTQLinear, inputs: range, with_bias: bool) -> GPTQLine
 
 @join_alike.register
 def _join_grouped(first: GPTQLinear, layers: Sequence[GPTQLinear]) -> GPTQLinear | None:
-    kinds = {(layer._config, layer._idle_scales.dtype, layer._group_count) for layer in layers}
+    kinds = {
+        (layer._config, layer._zero_storage, layer._idle_scales.dtype, layer._group_count) for layer in layers
+    }
     g_idx = first._input_groups()
-    if len(kinds) > 1 or not all(layer._input_groups().equal(g_idx) for layer in layers[1:]):
+    whole_words = not any(layer.out_features * first._config.bits % _WORD_BITS for layer in layers)
+    if (
+        len(kinds) > 1
+        or not whole_words
+        or not all(layer._input_groups().equal(g_idx) for layer in layers[1:])
+    ):
         return None
     states = [layer.state_dict() for layer in layers]
     tensors = {name: torch.cat([s[name] for s in states], 1) for name in ("qweight", "qzeros", "scales")}

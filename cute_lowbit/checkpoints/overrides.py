@@ -1,0 +1,67 @@
+"""The methods of a transformers model that differ once it holds packed layers.
+
+A model keeps its own class, which programs test for, and a method set on the model would make a cycle that
+delays freeing its memory. So the base class asks, and any other model gets what it always got.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import transformers
+
+from cute_lowbit.checkpoints import saving
+from cute_lowbit.layers.base import PackedLinear
+
+_HUB_OPTIONS = ("token", "commit_message", "create_pr", "private")
+
+
+def save_pretrained(
+    model: Any,
+    original: Callable[..., None],
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: Any = None,
+    push_to_hub: bool = False,
+    max_shard_size: int | str = "50GB",
+    variant: str | None = None,
+    **options: Any,
+) -> None:
+    if state_dict is not None or variant is not None:
+        raise TypeError("a model with packed layers is saved whole, with no state_dict and no variant")
+    tensors = model.hf_quantizer.stored_tensors(model)
+    if not is_main_process or (dist.is_available() and dist.is_initialized() and dist.get_rank()):
+        return
+    folder = Path(save_directory).expanduser()
+    saving.save(model, tensors, folder, max_shard_size)
+    if push_to_hub:
+        hub_options = {name: options[name] for name in _HUB_OPTIONS if name in options}
+        model.push_to_hub(options.get("repo_id", folder.name), max_shard_size=max_shard_size, **hub_options)
+
+
+def num_parameters(
+    model: Any, original: Callable[..., int], only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    frozen = [] if only_trainable else [layer for layer in model.modules() if isinstance(layer, PackedLinear)]
+    packed = sum(layer.out_features * (layer.in_features + (layer.bias is not None)) for layer in frozen)
+    return original(model, only_trainable, exclude_embeddings) + packed
+
+
+def install(quantizer: type) -> None:
+    for method in (save_pretrained, num_parameters):
+        _override(method, quantizer)
+
+
+def _override(ours: Callable[..., Any], quantizer: type) -> None:
+    original = getattr(transformers.PreTrainedModel, ours.__name__)
+
+    @functools.wraps(original)
+    def method(model: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(getattr(model, "hf_quantizer", None), quantizer):
+            return ours(model, original, *arguments, **options)
+        return original(model, *arguments, **options)
+
+    setattr(transformers.PreTrainedModel, ours.__name__, method)

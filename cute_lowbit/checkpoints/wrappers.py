@@ -1,0 +1,86 @@
+"""The work that some quantisers add around a model's layers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.formats import hadamard
+from cute_lowbit.ops.qtip_transforms import scaled_hadamard
+
+# GPTQModel takes the first of these that leaves a power of two, so 40 comes before 20.
+_ROTATION_ORDERS = (172, 156, 140, 108, 60, 52, 36, 28, 40, 20, 12)
+
+
+class ScaledActivation(torch.nn.Module):
+    """AWQ divides an activation's output by the scales that it multiplied the next layer's inputs by."""
+
+    def __init__(self, act: torch.nn.Module, width: int) -> None:
+        super().__init__()
+        self.act, self.scales = act, torch.nn.Parameter(torch.empty(width, device="meta"))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.act(x) / self.scales
+
+
+def scale_activation(skeleton: Any, stored: str, tensors: Tensors) -> tuple[str, int]:
+    """Wrap the activation of that stored name. Gives its name in the model, and its width."""
+    for name in (stored, f"{skeleton.base_model_prefix}.{stored}"):
+        try:
+            act, owner = skeleton.get_submodule(name), skeleton.get_submodule(name.rpartition(".")[0])
+        except AttributeError:
+            continue
+        if widths := [layer.in_features for layer in owner.children() if isinstance(layer, torch.nn.Linear)]:
+            skeleton.set_submodule(name, ScaledActivation(act, widths[-1]))
+            return name, widths[-1]
+    raise tensors.error(f"{stored}.scales", f"belongs to no activation of {type(skeleton).__name__}")
+
+
+class Rotation(torch.nn.Module):
+    """GPTQModel's orthonormal Hadamard transform of a whole token."""
+
+    def __init__(self, width: int, backend: str) -> None:
+        super().__init__()
+        self.width, self.backend = width, backend
+        self.signs: torch.Tensor
+        self.ones: torch.Tensor
+        self.register_buffer("signs", hadamard.packed_signs(_rotation_order(width), False), persistent=False)
+        # As bits, which no cast of the model changes.
+        self.register_buffer("ones", torch.ones(width).view(torch.int32), persistent=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        ones = self.ones.view(torch.float32)
+        return scaled_hadamard(x, self.signs, ones, None, ones[:1], self.width, True, self.backend)
+
+
+class Rotated(torch.nn.Module):
+    """A layer whose weights were quantised in a rotated basis."""
+
+    def __init__(self, rotation: torch.nn.Module, layer: Any) -> None:
+        super().__init__()
+        self.rotation, self.layer = rotation, layer
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layer(self.rotation(x))
+
+
+def _rotation_order(width: int) -> int:
+    fitting = (
+        order for order in _ROTATION_ORDERS if width % order == 0 and (width // order).bit_count() == 1
+    )
+    return hadamard.dense_order(width) if width.bit_count() == 1 else next(fitting, 0)
+
+
+def down_projections(skeleton: Any, path: Path) -> list[tuple[str, int]]:
+    """The names and widths of the layers whose inputs are rotated."""
+    found = [(name, m.in_features) for name, m in skeleton.named_modules() if name.endswith("mlp.down_proj")]
+    if not found:
+        raise ValueError(
+            f"{path} sets rotation, and {type(skeleton).__name__} has no mlp.down_proj to rotate"
+        )
+    for name, width in found:
+        if not _rotation_order(width):
+            raise ValueError(f"{path} sets rotation, and no Hadamard matrix has the width {width} of {name}")
+    return found

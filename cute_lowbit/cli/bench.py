@@ -1,0 +1,53 @@
+"""Time the backends side by side, or compare the records of several GPUs."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from cute_lowbit.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser, default_out=Path())
+    parser.add_argument("--compare", nargs="+", type=Path, metavar="RECORD", help="show these; time nothing")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser, default_out: Path) -> None:
+    add = parser.add_argument
+    add("--ops", nargs="+", default=[], metavar="OP", help="names or globs, such as w2a8, w4a16 or 'qtip*'")
+    add("--suite", choices=("standard", "models", "all"), default="standard", help="models: real layers")
+    add("--shapes", nargs="+", default=[], metavar="NxK", help="only these shapes")
+    add("--ms", nargs="+", default=[], metavar="M", help="only these token counts")
+    add("--skip", nargs="+", default=[], metavar="IMPL", help="leave out these; names or globs")
+    add("--bitgemm", type=Path, metavar="FILE", help="also time this bitgemm.cu, or $CUTE_LOWBIT_BITGEMM")
+    add("--out", type=Path, default=default_out, help="the record to update: a .json file, or its folder")
+    add("--budget-ms", type=float, help="time spent replaying each contender in a cell")
+    add("--timeout", type=float, help="seconds before a contender counts as hung")
+
+
+def run(args: argparse.Namespace) -> int:
+    """The exit status is 1 if any contender failed."""
+    from cute_lowbit.measure import records, runs, worker
+
+    if args.compare:
+        record = records.side_by_side([records.Record.load(path) for path in args.compare])
+    else:
+        record = runs.measure(plan(args, worker.Rivals()), args.out, args.timeout)
+    runs.show(record)
+    runs.plot(record, args.out.parent if args.out.suffix == ".json" else args.out)
+    return 0 if args.compare else runs.status(record)
+
+
+def plan(args: argparse.Namespace, rivals: Any) -> Any:
+    """The cells and contenders that the arguments select."""
+    from cute_lowbit.measure import catalogue, timing, worker
+    from cute_lowbit.runtime import original
+
+    shapes = options.shapes(args.shapes)
+    ms = [int(m) for (m,) in options.parse("--ms", args.ms, r"(\d+)", "a whole number")]
+    bitgemm = args.bitgemm or original.source()
+    if bitgemm is not None and not bitgemm.is_file():
+        raise ValueError(f"--bitgemm is {bitgemm}, which is not a file")
+    cells = catalogue.select(options.words(args.ops), args.suite, shapes, ms)
+    budget_ms = timing.BUDGET_MS if args.budget_ms is None else args.budget_ms
+    return worker.Plan(cells, rivals, tuple(options.words(args.skip)), bitgemm, budget_ms)

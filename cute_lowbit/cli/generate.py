@@ -1,0 +1,42 @@
+"""Generate text with a low-bit checkpoint."""
+
+import argparse
+import math
+
+from cute_lowbit.cli import options
+from cute_lowbit.runtime.targets import BACKENDS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a checkpoint's folder or hub id")
+    add("--prompt", required=True, help="the text to answer or to continue")
+    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("--max-new-tokens", type=int, metavar="N", help="default: the checkpoint's, or 128")
+    add("--temperature", type=float, help="0 takes the likeliest token; default: the checkpoint's way")
+    add("--top-p", type=float, help="sample within this much probability; default: the checkpoint's")
+    add("--seed", type=int, default=0, help="for sampling; default: %(default)s")
+    add("--device", default="auto", help="cpu, cuda or cuda:N; default: a GPU if there is one")
+    add("--dtype", choices=options.DTYPES, help="of the activations")
+    add("--backend", choices=BACKENDS, default="auto")
+    add("--tokenizer", help="a folder or hub id, for a checkpoint that has none")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.max_new_tokens is not None and args.max_new_tokens < 1:
+        raise ValueError(f"--max-new-tokens is {args.max_new_tokens}; wanted at least 1")
+    if args.temperature is not None and not 0 <= args.temperature < math.inf:
+        raise ValueError(f"--temperature is {args.temperature}; wanted 0 or more")
+    if args.top_p is not None and not 0 < args.top_p <= 1:
+        raise ValueError(f"--top-p is {args.top_p}; wanted more than 0 and at most 1")
+    try:
+        args.prompt.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"--prompt is not valid UTF-8, from character {error.start + 1} on") from error
+    from cute_lowbit import checkpoints
+
+    checkpoints.require_extra()
+    from cute_lowbit.generation import answer
+
+    answer.print_answer(args)
+    return 0

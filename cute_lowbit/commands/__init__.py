@@ -1,1 +1,0 @@
-"""The subcommands of `cute-lowbit` that have no package of their own."""

@@ -1,0 +1,135 @@
+"""`cute-lowbit check`: a report on every kernel, fit to paste into a bug."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from cute_lowbit import simulate
+from cute_lowbit.measure import catalogue, supervisor, tables, worker
+from cute_lowbit.measure.cases import OURS, Cell
+from cute_lowbit.runtime import devices, original, toolchain
+
+_BLACKWELL = "sm_100a"
+_PRODUCTS = ("w2a8", "w4a16", "qtip2")
+_ON_EVERY_TILE = (1, 16, 100, 1000)
+_GPU_SHAPE, _GPU_BITS = (4096, 4096), 2**25
+_SIMULATED_SHAPE, _SIMULATED_TOKENS = (160, 384), 40
+_BUDGET_MS = 5.0
+
+
+class Line(NamedTuple):
+    cell: Cell
+    backend: str
+    outcome: str
+    failed: bool = False
+
+
+def report(ops: list[str]) -> int:
+    """Print it, and give the number of failures."""
+    names = list(dict.fromkeys(cell.op for cell in catalogue.select(ops)))
+    print("\n".join(_machine()))
+    gpu = devices.gpu(torch.cuda.current_device()) if torch.cuda.is_available() else None
+    lines = _show(f"On {torch.cuda.get_device_name()}", _on_gpu(names)) if gpu else []
+    if gpu is None or not gpu.target.startswith(("sm_10", "sm_11")):
+        title = f"Compiled for {_BLACKWELL} and executed in the PTX simulator, not on a Blackwell GPU"
+        if obstacle := _obstacle_to_simulation():
+            print(f"\nBlackwell's kernels were not simulated: {obstacle}.")
+        else:
+            lines += _show(title, _simulated([name for name in names if name in _PRODUCTS]))
+    if not lines:
+        raise RuntimeError("there is no GPU, and nothing could be simulated, so nothing was checked")
+    failures = sum(line.failed for line in lines)
+    print(
+        f"\n{failures} of {len(lines)} checks FAILED." if failures else f"\nAll {len(lines)} checks passed."
+    )
+    return failures
+
+
+def _machine() -> Iterator[str]:
+    yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    for package in ("cute-lowbit", "torch", "nvidia-cutlass-dsl", "apache-tvm-ffi"):
+        version = "not installed"
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            version = importlib.metadata.version(package)
+        yield f"{package} {version}"
+    if torch.cuda.is_available():
+        gpu = devices.gpu(torch.cuda.current_device())
+        yield f"{torch.cuda.get_device_name()}: {gpu.target}, {gpu.sm_count} SMs, CUDA {torch.version.cuda}"
+    else:
+        yield "No GPU"
+    yield from (f"{name}={value}" for name, value in os.environ.items() if name.startswith("CUTE_LOWBIT_"))
+
+
+def _show(title: str, lines: Iterator[Line]) -> list[Line]:
+    print(f"\n{title}:", flush=True)
+    shown = []
+    for line in lines:
+        size = tables.shape_name(line.cell) + f" M={line.cell.m}" * bool(line.cell.m)
+        print(f"  {line.cell.op:<17} {size:<17} {line.backend:<11} {line.outcome}", flush=True)
+        shown.append(line)
+    return shown
+
+
+def gpu_cells(names: list[str]) -> list[Cell]:
+    """One shape of each operation; the three kinds of product also meet every size of tile."""
+    cells = []
+    for op in (catalogue.OPS[name] for name in names):
+        shape = _GPU_SHAPE if op.shapes[0][1] else (_GPU_BITS, 0)
+        if op.steps == 1 and not op.host_time:
+            ms = _ON_EVERY_TILE if op.name in _PRODUCTS else (0,) if op.ms == (0,) else (1, 100)
+            cells += [Cell(op.name, *shape, m) for m in ms]
+    return cells
+
+
+def _on_gpu(names: list[str]) -> Iterator[Line]:
+    """In a process of its own, so that a hang or a crash is reported and the rest still runs."""
+    plan = worker.Plan(gpu_cells(names), bitgemm=original.source(), budget_ms=_BUDGET_MS)
+    absences = set()
+    for record in supervisor.measure(plan):
+        ((cell, results),) = record.cells.items()
+        for impl, result in results.items():
+            backend = "auto" if impl == OURS else impl.removeprefix(f"{OURS}:")
+            if result.failed:
+                yield Line(cell, backend, f"FAILED: {result.reason}", failed=True)
+            elif result.us is not None:
+                yield Line(cell, backend, f"right, {tables.entry(result)} us")
+            elif impl.startswith(OURS):
+                absences.add(result.reason)
+    for reason in sorted(absences):
+        print(f"  Not run: {reason}")
+
+
+def _obstacle_to_simulation() -> str | None:
+    if toolchain.dsl_version() is None:
+        return "the CuTe DSL is not installed"
+    return None if shutil.which("cc") or shutil.which("gcc") else "the simulator needs a C compiler"
+
+
+def _simulated(names: list[str]) -> Iterator[Line]:
+    for name in names:
+        cell = Cell(name, *_SIMULATED_SHAPE, _SIMULATED_TOKENS)
+        try:
+            yield Line(cell, "tcgen05", _simulate(cell))
+        except Exception as error:
+            yield Line(cell, "tcgen05", f"FAILED: {worker.summarise(error)}", failed=True)
+
+
+def _simulate(cell: Cell) -> str:
+    torch.manual_seed(0)
+    problem = catalogue.OPS[cell.op].problem(cell.n, cell.k, "cpu")
+    inputs = problem.inputs(cell.m)
+    contender = problem.builders()[f"{OURS}:tcgen05"]()
+    with simulate(_BLACKWELL) as simulation:
+        got = contender.calls(inputs)[0]()
+    worker.check(contender.finish(got, inputs), problem.reference(inputs), contender.tolerance)
+    counts = simulation.instructions
+    mmas = sum(count for opcode, count in counts.items() if opcode.startswith("tcgen05.mma"))
+    if not mmas:
+        raise RuntimeError("no tcgen05.mma was executed")
+    return f"right, {mmas} tcgen05.mma among {counts.total()} warp instructions"
