@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from bench.torch_peers import BF16_TOLERANCE, REQUANTISED_TOLERANCE
-from cute_lowbit.measure import catalogue, w2a8, w4a16
+from cute_lowbit.measure import bitnet, catalogue, gptq
 from cute_lowbit.measure.cases import Cell, Contender, pack_fields
 from cute_lowbit.measure.timing import Call
 from cute_lowbit.runtime.devices import Unavailable
@@ -21,10 +21,10 @@ from cute_lowbit.runtime.devices import Unavailable
 USES_PDL = {"humming": False, "humming_pdl": True}
 # It has no act-order.
 PROBLEMS = {
-    w2a8.Ternary: BF16_TOLERANCE,
-    w2a8.Forward: REQUANTISED_TOLERANCE,
-    w4a16.Int4: 2e-3,
-    w4a16.ZeroPoints: 2e-3,
+    bitnet.Ternary: BF16_TOLERANCE,
+    bitnet.Forward: REQUANTISED_TOLERANCE,
+    gptq.Int4: 2e-3,
+    gptq.ZeroPoints: 2e-3,
 }
 
 
@@ -42,10 +42,10 @@ def contender(problem: Any, pdl: bool) -> Contender:
     copies = problem.cold_copies(tensors)
 
     def calls(inputs: Any) -> list[Call]:
-        if type(problem) is w2a8.Ternary:
+        if type(problem) is bitnet.Ternary:
             x, options = inputs.a, {"input_scale": 1 / inputs.s.float()}
         else:
-            x, options = inputs.x if type(problem) is w2a8.Forward else inputs, {}
+            x, options = inputs.x if type(problem) is bitnet.Forward else inputs, {}
         # This is all that its layer's forward does. Calls on one stream may share their locks.
         forward = partial(humming_forward, layer.humming_config, x, locks=layer.locks, use_pdl=pdl, **options)
         tuning = _tuning(layer.humming_config, len(x), pdl)
@@ -82,7 +82,7 @@ def precompile(cells: list[Cell], device: str) -> None:
             for pdl in USES_PDL.values():
                 texts = (config.to_str(), None, _tuning(config, cell.m, pdl))
                 jobs[texts] = partial(HummingKernel.prepare_kernels, *texts)
-                if catalogue.OPS[cell.op].problem is w2a8.Forward:
+                if catalogue.OPS[cell.op].problem is bitnet.Forward:
                     jobs[cell.k, pdl] = partial(compile_quantiser, config, cell.k, pdl)
         for job in jobs.values():
             pool.submit(job)
@@ -97,14 +97,14 @@ def _layer(problem: Any) -> Any:
     from humming.layer import HummingLayer
 
     options: dict[str, Any]
-    if isinstance(problem, w2a8.Ternary):
+    if isinstance(problem, bitnet.Ternary):
         options = {"weight_config": {"dtype": "int2"}, "input_config": {"dtype": "int8"}}
         codes = (problem.w + 2).view(torch.uint8)
         tensors = {"weight": pack_fields(codes, 2), "weight_scale": problem.ws.expand(problem.n, 1)}
     else:
         weight_config = {
             "dtype": "uint4",
-            "group_size": w4a16.GROUP_SIZE,
+            "group_size": gptq.GROUP_SIZE,
             "has_zero_point": problem.zero_points,
         }
         options = {"weight_config": weight_config}

@@ -19,8 +19,8 @@ import torch
 import transformers
 
 from cute_lowbit import BitLinear, GPTQLinear
+from cute_lowbit.formats.bitnet.format import BitNet
 from cute_lowbit.generation.loop import WARM_UP, decode
-from cute_lowbit.generation.rehearsal import rehearse_steps
 from cute_lowbit.generation.runners import FusedRunner
 from cute_lowbit.measure.records import Record
 from cute_lowbit.measure.timing import time_calls
@@ -48,7 +48,9 @@ class Model(NamedTuple):
 
 def _ternary(n: int, k: int, device: str) -> torch.nn.Module:
     w = torch.randint(-1, 2, (n, k), dtype=torch.int8, device=device)
-    return BitLinear._from_ternary(w, torch.tensor([k**-0.5], device=device), quantises_in_fp32=True)
+    return BitLinear._holding(
+        BitNet.from_ternary(w, torch.tensor([k**-0.5], device=device), quantises_in_fp32=True)
+    )
 
 
 def _act_order(n: int, k: int, device: str) -> torch.nn.Module:
@@ -174,16 +176,6 @@ def record_of(device: str, sizes: Sizes, **overrides: Any) -> dict[str, Any]:
         "sizes": sizes._asdict(),
         "rows": rows,
     }
-
-
-def rehearse() -> None:
-    """Make the benchmark's calls on CPU tensors, so that `runtime.build` can collect their kernels."""
-    for model in MODELS.values():
-        with torch.inference_mode():
-            runner = build(model, True, "cpu", num_hidden_layers=1, **TOY_VOCABULARY)
-            for layer in runner.projections():
-                layer(torch.zeros(1, layer.in_features, dtype=model.dtype))
-        rehearse_steps(transformers.AutoConfig.for_model(**model.config), model.dtype)
 
 
 def table(record: dict[str, Any]) -> str:

@@ -3,17 +3,17 @@
 from functools import partial
 
 from bench import humming_peer, torch_peers
-from cute_lowbit.measure import qtip, w2a8, w4a16
+from cute_lowbit.measure import bitnet, gptq, qtip
 from cute_lowbit.measure.cases import Builder, Problem
 from cute_lowbit.measure.worker import Plan, Rivals
 
 _TORCH_PEERS: dict[type[Problem], dict] = {
-    w2a8.Ternary: {"cublas": torch_peers.bf16_matmul, "int_mm": torch_peers.int_mm},
-    w2a8.Forward: {"cublas": torch_peers.bf16_forward},
-    w2a8.Eager: {"cublas": torch_peers.bf16_matmul},
-    w4a16.Int4: {"cublas": torch_peers.fp16_matmul, "int4pack": torch_peers.int4pack},
-    w4a16.ZeroPoints: {"cublas": torch_peers.fp16_matmul, "int4pack": torch_peers.int4pack},
-    w4a16.ActOrder: {"cublas": torch_peers.fp16_matmul},
+    bitnet.Ternary: {"cublas": torch_peers.bf16_matmul, "int_mm": torch_peers.int_mm},
+    bitnet.Forward: {"cublas": torch_peers.bf16_forward},
+    bitnet.Eager: {"cublas": torch_peers.bf16_matmul},
+    gptq.Int4: {"cublas": torch_peers.fp16_matmul, "int4pack": torch_peers.int4pack},
+    gptq.ZeroPoints: {"cublas": torch_peers.fp16_matmul, "int4pack": torch_peers.int4pack},
+    gptq.ActOrder: {"cublas": torch_peers.fp16_matmul},
     qtip.Trellis: {"cublas": torch_peers.fp16_matmul},
     qtip.Layer: {"cublas": torch_peers.fp16_matmul},
 }

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench" / "results"
 
 BEGIN, END = "<!-- bench:begin -->", "<!-- bench:end -->"
-_HEADLINE_OPS = ("w2a8", "w4a16", "qtip2", "qtip4")
+_HEADLINE_OPS = ("w2a8_forward", "w4a16", "w4a16_actorder", "qtip2_layer", "qtip4_layer")
 _PLOTTED_OPS = ("w2a8", "w4a16", "qtip2")
 _TABULATED_OPS = (
     *("w2a8", "w2a8_chain", "w2a8_host", "w4a16", "reconstruct", "qtip2", "decode2"),
@@ -30,7 +30,9 @@ def ratios(record: Record) -> str:
         "The same on the layers of Qwen2.5-7B and Llama-2-13B.": tables.speedups(
             record, {op.title: op.model_cells() for op in OPS.values()}
         ),
-        "Our time over our own for the plain product.": tables.overheads(record, OPS.values()),
+        "What each variant costs: its time over that of our plain product (and the worst shape).": tables.overheads(
+            record, OPS.values()
+        ),
     }
     parts = [f"{caption}\n\n{table}" for caption, table in sections.items() if table]
     return "\n\n".join([*parts, *_missing_peers(record)])
@@ -44,8 +46,8 @@ def _missing_peers(record: Record) -> list[str]:
         for impl, result in results.items()
         if result.us is None and tables.is_peer(impl)
     )
-    counts = ", ".join(f"`{impl}` in {count}" for impl, count in missing.items())
-    return [f"In some cells a peer gave no time, and the ratios leave it out: {counts}."] if missing else []
+    counts = ", ".join(f"`{impl}` in {count} cells" for impl, count in missing.items())
+    return [f"The ratios leave out a peer where it gave no time: {counts}."] if missing else []
 
 
 def update_docs(results: Path, root: Path = ROOT) -> list[Path]:

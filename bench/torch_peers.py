@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear, pad
 
-from cute_lowbit.measure import w2a8, w4a16
+from cute_lowbit.measure import bitnet, gptq
 from cute_lowbit.measure.cases import Contender, HalfProduct, Problem
 from cute_lowbit.measure.timing import Call
 
@@ -20,11 +20,11 @@ def fp16_matmul(problem: HalfProduct) -> Contender:
     return _cublas(problem, problem.dense.half(), lambda x: x, problem.tolerance)
 
 
-def bf16_matmul(problem: w2a8.Ternary) -> Contender:
+def bf16_matmul(problem: bitnet.Ternary) -> Contender:
     return _cublas(problem, problem.w * problem.ws, lambda tokens: tokens.a / tokens.s, BF16_TOLERANCE)
 
 
-def bf16_forward(problem: w2a8.Ternary) -> Contender:
+def bf16_forward(problem: bitnet.Ternary) -> Contender:
     return _cublas(problem, problem.w * problem.ws, lambda tokens: tokens.x, REQUANTISED_TOLERANCE)
 
 
@@ -40,11 +40,11 @@ def _cublas(
     return Contender(calls, tolerance)
 
 
-def int_mm(problem: w2a8.Ternary) -> Contender:
+def int_mm(problem: bitnet.Ternary) -> Contender:
     """It reads unpacked weights and writes unscaled sums; its scaling is not timed."""
     copies = problem.cold_copies(problem.w, problem.w.nbytes)
 
-    def calls(tokens: w2a8.Tokens) -> list[Call]:
+    def calls(tokens: bitnet.Tokens) -> list[Call]:
         m = len(tokens.a)
         a = tokens.a if m > 16 else pad(tokens.a, (0, 0, 0, 32 - m))  # It refuses 16 rows or fewer.
         return [partial(torch._int_mm, a, w.T) for w in copies]
@@ -52,7 +52,7 @@ def int_mm(problem: w2a8.Ternary) -> Contender:
     return Contender(calls, finish=lambda sums, tokens: problem.rescale(sums[: len(tokens.a)], tokens))
 
 
-def int4pack(problem: w4a16.Int4) -> Contender:
+def int4pack(problem: gptq.Int4) -> Contender:
     """It works in bf16 only, and decodes (code - 8) * scale + offset."""
     codes, scales = problem.codes, problem.scales.float()
     packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
@@ -62,6 +62,6 @@ def int4pack(problem: w4a16.Int4) -> Contender:
 
     def calls(x: torch.Tensor) -> list[Call]:
         x = x.bfloat16()
-        return [partial(torch._weight_int4pack_mm, x, w, w4a16.GROUP_SIZE, sides) for w, sides in copies]
+        return [partial(torch._weight_int4pack_mm, x, w, gptq.GROUP_SIZE, sides) for w, sides in copies]
 
     return Contender(calls, BF16_TOLERANCE)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,9 @@ import torch
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "oldest_dsl: the sample that CI repeats on the oldest DSL")
+    config.addinivalue_line("markers", "exhaustive: left out by default; run it when a kernel changes")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # Idle threads spin, on cores that the other workers need.
 
 
 @pytest.fixture(autouse=True)

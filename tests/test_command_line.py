@@ -10,12 +10,16 @@ import torch
 
 import cute_lowbit
 from cute_lowbit import cli
-from cute_lowbit.formats import bitnet
+from cute_lowbit.formats.bitnet import layout
+from cute_lowbit.generation import prebuild
 from cute_lowbit.measure import catalogue, check
-from cute_lowbit.runtime import build, toolchain
+from cute_lowbit.runtime import toolchain
+from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.plan import Choice
 from tests.checkpoints.made import grouped_model
 from tests.support.machines import gpu_only
-from tests.support.subjects import MAKERS, subject
+from tests.support.subjects import MAKERS, OTHERS, subject
+from tests.support.tiles import products
 
 
 @pytest.fixture
@@ -27,13 +31,18 @@ def test_check_simulates_blackwell_and_says_so(no_gpu, capsys):
     assert cli.main(["check"]) == 0
     report = capsys.readouterr().out
     assert "executed in the PTX simulator, not on a Blackwell GPU" in report
-    assert re.findall(r"(\w+) .* tcgen05 +right, [1-9]", report) == ["w2a8", "w4a16", "qtip2"]
+    assert re.findall(r"(\w+) .* tcgen05 +right, [1-9]", report) == [
+        "w2a8",
+        "w4a16",
+        *(f"qtip{bits}" for bits in (2, 3, 4)),
+        *list(catalogue.OPS)[list(catalogue.OPS).index("unpackbits") + 1 :],
+    ]
     assert " us" not in report
 
 
 def test_check_fails_on_a_wrong_answer(no_gpu, capsys, monkeypatch):
-    rescale = bitnet.rescale
-    monkeypatch.setattr(bitnet, "rescale", lambda sums, *scales: rescale(sums + 64, *scales))
+    rescale = layout.rescale
+    monkeypatch.setattr(layout, "rescale", lambda sums, *scales: rescale(sums + 64, *scales))
     assert cli.main(["check", "--ops", "w2a8"]) == 1
     assert "1 of 1 checks FAILED" in capsys.readouterr().out
 
@@ -54,28 +63,29 @@ def test_check_runs_every_operation_on_the_gpu(capsys):
 
 def test_build_covers_the_layers_of_its_formats(tmp_path, monkeypatch):
     built = set()
-    monkeypatch.setattr(build, "build_library", lambda recipe, *_: built.add(recipe) or tmp_path)
-    options = ["--shapes", "96x384", "--formats", "bitnet", "gptq", "qtip2", "--packbits"]
+    monkeypatch.setattr(prebuild, "build_library", lambda recipe, *_: built.add(recipe) or tmp_path)
+    options = ["--shapes", "96x384", "--formats", "bitnet", "gptq", "qtip2", *OTHERS, "--packbits"]
     assert cli.main(["build", "--target", "sm_90a", "--out", str(tmp_path), *options]) == 0
     for kind in MAKERS:
         made = subject(kind, n=104 if kind == "act_order" else 96)
-        needed = build.recipes_of(lambda made=made: made.layer(made.inputs(1)), "sm_90a", 132)
-        products = {recipe for recipe in needed if recipe.kernel.endswith("Gemm")}
-        assert products
-        assert products <= built
-    assert {"packbits", "segments", "unpackbits"} <= {recipe.kernel.partition(".")[0] for recipe in built}
+        needed = made.layer._packed.plans(Choice(Device("sm_90a", 132)), made.dtype)
+        assert products(needed)
+        assert set(products(needed)) <= built
+    assert {"PackBits", "PackSegments", "UnpackBits"} <= {
+        recipe.kernel.rpartition(".")[2] for recipe in built
+    }
 
 
 def test_build_takes_a_model(tmp_path, monkeypatch):
     grouped_model(tmp_path)
     built = set()
-    monkeypatch.setattr(build, "build_library", lambda recipe, *_: built.add(recipe) or tmp_path)
+    monkeypatch.setattr(prebuild, "build_library", lambda recipe, *_: built.add(recipe) or tmp_path)
     options = ["--model", str(tmp_path), "--dtype", "bfloat16"]
     assert cli.main(["build", "--target", "sm_89", "--out", str(tmp_path), *options]) == 0
-    assert {recipe.arguments[0].operand for recipe in built if recipe.kernel == "mma.MmaGemm"} == {
+    assert {recipe.arguments[0].operand for recipe in built if recipe.kernel.endswith(".MmaGemm")} == {
         torch.bfloat16
     }
-    assert "attention.DecodeAttention" in {recipe.kernel for recipe in built}
+    assert "DecodeAttention" in {recipe.kernel.rpartition(".")[2] for recipe in built}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import time
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -19,8 +20,7 @@ from cute_lowbit import cli
 from cute_lowbit.measure import bits, cases, catalogue, supervisor, tables, timing, worker
 from cute_lowbit.measure.cases import OURS, Cell, Contender, Op
 from cute_lowbit.measure.records import Record, Result
-from cute_lowbit.runtime import build
-from cute_lowbit.runtime.devices import Unavailable, fall_back
+from cute_lowbit.runtime.devices import Unavailable
 from tests.support.machines import gpu_only
 
 
@@ -125,12 +125,6 @@ def test_every_case_and_torch_peer_agrees_with_its_reference(on_cpu, op):
     assert results[OURS].us == 5.0 / op.steps
 
 
-def test_a_rehearsal_collects_the_kernels_of_every_backend():
-    cells = [Cell(op, 256, 256, 1) for op in ("w2a8", "w2a8_forward")]
-    recipes = build.recipes_of(lambda: catalogue.rehearse(cells), "sm_90a", 132)
-    assert {recipe.kernel.partition(".")[0] for recipe in recipes} >= {"mma", "wgmma", "quantize"}
-
-
 def test_the_segment_reference_is_numpys():
     problem = bits.Segments(40_000, 0, "cpu")
     segments = np.split(problem.bits.numpy(), problem.indptr[1:-1].numpy())
@@ -155,7 +149,14 @@ class Troubled(cases.Problem):
         return {
             OURS: contender(lambda m: torch.ones(4)),
             f"{OURS}:tcgen05": lambda: fail_with(Unavailable("it needs sm_100")),
-            "falls_back": contender(lambda m: fall_back(Unavailable("no kernel"), "auto") or torch.ones(4)),
+            "falls_back": contender(
+                lambda m: (
+                    warnings.warn(
+                        "cute_lowbit is using its slower 'torch' backend", RuntimeWarning, stacklevel=1
+                    )
+                    or torch.ones(4)
+                )
+            ),
             "raises": lambda: fail_with(RuntimeError("no good")),
             "inexact": contender(lambda m: torch.ones(4) + 1e-6),
             "nan": contender(lambda m: torch.full((4,), torch.nan), 0.1),

@@ -16,7 +16,7 @@ from cute_lowbit.checkpoints.files import Tensors, read_json
 from cute_lowbit.checkpoints.methods import method_of
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
 from cute_lowbit.checkpoints.names import Names
-from cute_lowbit.layers.base import PackedLinear
+from cute_lowbit.layers.linear import PackedLinear
 
 _CAST_AT_ONCE = 2**18
 

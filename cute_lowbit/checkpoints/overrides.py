@@ -14,7 +14,7 @@ import torch.distributed as dist
 import transformers
 
 from cute_lowbit.checkpoints import saving
-from cute_lowbit.layers.base import PackedLinear
+from cute_lowbit.layers.linear import PackedLinear
 
 _HUB_OPTIONS = ("token", "commit_message", "create_pr", "private")
 

@@ -13,9 +13,8 @@ import torch.distributed as dist
 
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.checkpoints.methods.qtip import Qtip
-from cute_lowbit.formats.encoding import UNIT_K
+from cute_lowbit.gemm.spec import UNIT_K
 from cute_lowbit.layers import sharding
-from cute_lowbit.layers.parts import take_columns
 
 _PROJECTIONS = {
     *(f"self_attn.{letter}_proj" for letter in "qkvo"),
@@ -108,7 +107,7 @@ class Partition:
         try:
             if name.endswith(("o_proj", "down_proj")):
                 return sharding.row_shard(layer, self.features[name], self.group)
-            return take_columns(layer, [self.features[name]])
+            return sharding.columns(layer, [self.features[name]])
         except ValueError as error:
             raise ValueError(f"{name} can't be split over {self.size} processes: {error}") from error
 
@@ -169,7 +168,7 @@ class HeadShard(torch.nn.Module):
 
     def __init__(self, whole: torch.nn.Linear, tokens: range, group: Any) -> None:
         super().__init__()
-        self.part = take_columns(whole, [tokens])
+        self.part = sharding.columns(whole, [tokens])
         self.others, self.group = (tokens.start, whole.out_features - tokens.stop), group
 
     @property

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from cute_lowbit.checkpoints.files import Tensors
-from cute_lowbit.formats import hadamard
-from cute_lowbit.ops.qtip_transforms import scaled_hadamard
+from cute_lowbit.ops import hadamard_matrices
+from cute_lowbit.ops.hadamard import scaled_hadamard
+from cute_lowbit.runtime.plan import Choice, Plan, buffer, every_plan
 
 # GPTQModel takes the first of these that leaves a power of two, so 40 comes before 20.
 _ROTATION_ORDERS = (172, 156, 140, 108, 60, 52, 36, 28, 40, 20, 12)
@@ -43,15 +44,24 @@ class Rotation(torch.nn.Module):
     def __init__(self, width: int, backend: str) -> None:
         super().__init__()
         self.width, self.backend = width, backend
-        self.signs: torch.Tensor
-        self.ones: torch.Tensor
-        self.register_buffer("signs", hadamard.packed_signs(_rotation_order(width), False), persistent=False)
-        # As bits, which no cast of the model changes.
-        self.register_buffer("ones", torch.ones(width).view(torch.int32), persistent=False)
+        self.register_buffer(
+            "signs", hadamard_matrices.packed_signs(_rotation_order(width), False), persistent=False
+        )
+        self.register_buffer("ones", torch.ones(width), persistent=False)
+        self.register_buffer("gain", torch.ones(1), persistent=False)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """It follows moves, but no cast."""
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        ones = self.ones.view(torch.float32)
-        return scaled_hadamard(x, self.signs, ones, None, ones[:1], self.width, True, self.backend)
+        return scaled_hadamard(self.backend, x, self.signs, self.ones, None, self.gain, self.width, True)
+
+    def plans(self, choice: Choice, dtype: torch.dtype) -> list[Plan]:
+        static = (self.signs, self.ones, None, self.gain, self.width, True)
+        return every_plan(
+            lambda c, m: scaled_hadamard.plan(c, buffer(m, self.width, dtype=dtype), *static), choice
+        )
 
 
 class Rotated(torch.nn.Module):
@@ -70,7 +80,7 @@ def _rotation_order(width: int) -> int:
     fitting = (
         order for order in _ROTATION_ORDERS if width % order == 0 and (width // order).bit_count() == 1
     )
-    return hadamard.dense_order(width) if width.bit_count() == 1 else next(fitting, 0)
+    return hadamard_matrices.dense_order(width) if width.bit_count() == 1 else next(fitting, 0)
 
 
 def down_projections(skeleton: Any, path: Path) -> list[tuple[str, int]]:

@@ -40,14 +40,14 @@ def run(args: argparse.Namespace) -> int:
 
 def plan(args: argparse.Namespace, rivals: Any) -> Any:
     """The cells and contenders that the arguments select."""
+    from cute_lowbit.formats.bitnet import bitgemm
     from cute_lowbit.measure import catalogue, timing, worker
-    from cute_lowbit.runtime import original
 
     shapes = options.shapes(args.shapes)
     ms = [int(m) for (m,) in options.parse("--ms", args.ms, r"(\d+)", "a whole number")]
-    bitgemm = args.bitgemm or original.source()
-    if bitgemm is not None and not bitgemm.is_file():
-        raise ValueError(f"--bitgemm is {bitgemm}, which is not a file")
+    original = args.bitgemm or bitgemm.source()
+    if original is not None and not original.is_file():
+        raise ValueError(f"--bitgemm is {original}, which is not a file")
     cells = catalogue.select(options.words(args.ops), args.suite, shapes, ms)
     budget_ms = timing.BUDGET_MS if args.budget_ms is None else args.budget_ms
-    return worker.Plan(cells, rivals, tuple(options.words(args.skip)), bitgemm, budget_ms)
+    return worker.Plan(cells, rivals, tuple(options.words(args.skip)), original, budget_ms)

@@ -4,7 +4,6 @@ import argparse
 import math
 
 from cute_lowbit.cli import options
-from cute_lowbit.runtime.targets import BACKENDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="for sampling; default: %(default)s")
     add("--device", default="auto", help="cpu, cuda or cuda:N; default: a GPU if there is one")
     add("--dtype", choices=options.DTYPES, help="of the activations")
-    add("--backend", choices=BACKENDS, default="auto")
+    add("--backend", default="auto", help="mma, wgmma, tcgen05, wmma or torch; default: auto")
     add("--tokenizer", help="a folder or hub id, for a checkpoint that has none")
 
 

@@ -1,1 +1,1 @@
-"""What the bits mean: packing, repacking and reference arithmetic, in plain PyTorch."""
+"""A folder for each format of weights. `registry` lists them."""

@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import transformers
 
 from cute_lowbit.checkpoints.wrappers import ScaledActivation
-from cute_lowbit.generation import positions, steps
-from cute_lowbit.generation.steps import Norm, Rotation
-from cute_lowbit.layers.parts import join
-from cute_lowbit.layers.sharding import SpanningNorm
+from cute_lowbit.generation import positions
+from cute_lowbit.layers.sharding import SpanningNorm, join
+from cute_lowbit.ops.attention import attend, attend_to_prompt
+from cute_lowbit.ops.norm_act import ACTIVATIONS, norm_act, rms_norm
 
 SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "bitnet")
@@ -42,7 +42,7 @@ def runner_for(model: Any, capacity: int, backend: str = "auto") -> Runner:
 def can_fuse(config: Any, capacity: int) -> bool:
     return (
         config.model_type in _LLAMA_LIKE
-        and config.hidden_act in steps.ACTIVATIONS
+        and config.hidden_act in ACTIVATIONS
         and config.rope_parameters.get("rope_type") in _FIXED_ROTATIONS
         and capacity <= (getattr(config, "sliding_window", None) or capacity)
     )
@@ -98,6 +98,11 @@ def _fuse(owner: Any, names: tuple[str, ...]) -> torch.nn.Module:
     return join(layers) or _SideBySide(layers)
 
 
+class Norm(NamedTuple):
+    weight: torch.Tensor
+    eps: float
+
+
 def _norm(module: Any) -> Norm:
     return Norm(module.weight.detach(), module.variance_epsilon)
 
@@ -121,23 +126,25 @@ class _Block:
         self.mlp_norm, self.down = _inner_norm(getattr(mlp, "ffn_sub_norm", None), self.down)
 
     def attention(
-        self, x: torch.Tensor, cache: torch.Tensor, rotation: Rotation, position: torch.Tensor | None
+        self, x: torch.Tensor, cache: torch.Tensor, rotation: tuple[Any, Any], position: torch.Tensor | None
     ) -> torch.Tensor:
         qkv = self.qkv(x).unflatten(-1, (-1, self.width))
         if self.head_norms:
             q, k, _ = qkv.tensor_split((-2 * self.key_heads, -self.key_heads), dim=2)
             for heads, norm in zip((q, k), self.head_norms, strict=True):
-                heads.copy_(norm(heads))
+                heads.copy_(rms_norm(heads, *norm))
         if position is None:
-            x = steps.attend_to_prompt(qkv, cache, rotation, self.scale)
+            x = attend_to_prompt(qkv, cache, *rotation, self.scale)
         else:
-            x = steps.attend(qkv, cache, rotation, self.scale, position, self.backend)
+            x = attend(self.backend, qkv, cache, *rotation, self.scale, position)
         return self.output(
-            steps.normalise(x, self.attention_norm, self.backend) if self.attention_norm else x
+            norm_act(self.backend, "copy", x, None, *self.attention_norm) if self.attention_norm else x
         )
 
     def mlp(self, x: torch.Tensor) -> torch.Tensor:
-        return self.down(steps.gate(self.gate_and_up(x), self.activation, self.mlp_norm, self.backend))
+        return self.down(
+            norm_act(self.backend, self.activation, self.gate_and_up(x), None, *self.mlp_norm or (None, 0.0))
+        )
 
 
 def _inner_norm(module: Any, projection: Any) -> tuple[Norm | None, Any]:
@@ -154,6 +161,7 @@ class FusedRunner:
 
     def __init__(self, model: Any, backend: str = "auto") -> None:
         body = model.model
+        backend = "torch" if backend in ("torch", "wmma") else "auto"  # The others name only the products.
         self.backend, self.embed, self.head = backend, body.embed_tokens, model.lm_head
         self.rotary, self.last_norm = body.rotary_emb, _norm(body.norm)
         with torch.no_grad():
@@ -167,7 +175,7 @@ class FusedRunner:
         x = self.embed(ids)
         cos, sin = (table[0] for table in self.rotary(x, torch.arange(capacity, device=x.device)[None]))
         sin[:, : sin.shape[1] // 2].neg_()
-        self.rotation = Rotation(cos.contiguous(), sin.contiguous())
+        self.rotation = (cos.contiguous(), sin.contiguous())
         self.position = ids.new_full((1,), ids.shape[1], dtype=torch.int64)
         self.caches: list[torch.Tensor] = []  # Frees the old ones first.
         self.caches += (x.new_zeros((len(x), 2 * b.key_heads, capacity, b.width)) for b in self.blocks)
@@ -180,9 +188,9 @@ class FusedRunner:
 
     def _logits(self, residual: torch.Tensor, position: torch.Tensor | None) -> torch.Tensor:
         norms = [*(block.first_norm for block in self.blocks), self.last_norm]
-        x = steps.normalise(residual, norms[0], self.backend)
+        x = norm_act(self.backend, "copy", residual, None, *norms[0])
         for block, cache, next_norm in zip(self.blocks, self.caches, norms[1:], strict=True):
             x = block.attention(x, cache, self.rotation, position)
-            x = block.mlp(steps.add_and_normalise(residual, x, block.second_norm, self.backend))
-            x = steps.add_and_normalise(residual, x, next_norm, self.backend)
+            x = block.mlp(norm_act(self.backend, "add", residual, x, *block.second_norm))
+            x = norm_act(self.backend, "add", residual, x, *next_norm)
         return self.head(x[:, -1])

@@ -1,1 +1,1 @@
-"""The `nn.Module`s. Each repacks once and holds one packed copy of its weights."""
+"""What all formats share: packed weights, the linear layer, and sharding."""

@@ -11,7 +11,6 @@ class DenseView(torch.Tensor):
     """A read-only tensor whose values are worked out on each use. Its shape, dtype and device are free."""
 
     compute: Callable[[], torch.Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: torch.Tensor, device: torch.device, compute: Callable[[], torch.Tensor]) -> Any:
         """`like` is on the meta device."""

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+import cute_lowbit
 from cute_lowbit.measure import cases
 from cute_lowbit.measure.cases import OURS, Builder, Contender, Op
 
@@ -34,7 +35,7 @@ class Pack(cases.Problem):
         )
 
     def run(self, bits: torch.Tensor) -> torch.Tensor:
-        return cases.library().packbits(bits)
+        return cute_lowbit.packbits(bits)
 
 
 class Segments(Pack):
@@ -56,7 +57,7 @@ class Segments(Pack):
 
     def run(self, bits: torch.Tensor) -> torch.Tensor:
         out = torch.empty(self.write_bytes, dtype=torch.uint8, device=self.device)
-        cases.library().segment_packbits(bits, self.indptr, out=out, output_indptr=self.output_indptr)
+        cute_lowbit.segment_packbits(bits, self.indptr, out=out, output_indptr=self.output_indptr)
         return out
 
 
@@ -69,7 +70,7 @@ class Unpack(Pack):
         return self.bits.view(torch.uint8)
 
     def ours(self) -> Contender:
-        unpack = cases.library().unpackbits
+        unpack = cute_lowbit.unpackbits
         copies = self.cold_copies(_big_endian_bytes(self.bits))
         return Contender(lambda _: [cases.keeping_output(functools.partial(unpack, each)) for each in copies])
 

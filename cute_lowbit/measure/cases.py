@@ -5,10 +5,12 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from cute_lowbit.gemm.select import MAINLOOPS
 from cute_lowbit.measure.timing import Call, copies_needed
 from cute_lowbit.runtime import settings
 
@@ -16,7 +18,7 @@ OURS = "cute_lowbit"
 PLAIN = f"{OURS}:plain"
 """The operation that another varies, timed in the same cell and so at the same clocks."""
 FLOOR = "floor"
-DSL_BACKENDS = ("mma", "wgmma", "tcgen05")
+DSL_BACKENDS = tuple(MAINLOOPS)
 BACKENDS = ("wmma", *DSL_BACKENDS)
 
 MS = (1, 16, 64, 256, 1024, 4096)
@@ -65,7 +67,7 @@ class Problem(ABC):
 
     def __init__(self, n: int, k: int, device: str) -> None:
         self.n, self.k, self.device = n, k, device
-        self.is_timed = device != "cpu"  # There it is only rehearsed or tested.
+        self.is_timed = device != "cpu"  # There it is only tested.
 
     def inputs(self, m: int) -> Any:
         """Random inputs for `m` tokens."""
@@ -78,6 +80,10 @@ class Problem(ABC):
     @abstractmethod
     def builders(self) -> dict[str, Builder]:
         """Our contenders, by name."""
+
+    def originals(self, bitgemm: Path | None) -> dict[str, Builder]:
+        """The kernels of the format's authors, built from the user's copy of their source."""
+        return {}
 
     def cold_copies(self, weights: Any, weight_bytes: int | None = None) -> list[Any]:
         """Enough copies of a layer or of tensors that none is still cached when its turn comes again."""
@@ -101,19 +107,13 @@ class Op:
     variant_of: str | None = None  # The simpler operation that its cost is quoted against.
     steps: int = 1  # Its times are per step of a call.
     host_time: bool = False
+    sample: str | None = None  # The registered sample whose product it is.
 
     def cells(self) -> list[Cell]:
         return [Cell(self.name, n, k, m) for n, k in self.shapes for m in self.ms]
 
     def model_cells(self) -> list[Cell]:
         return [Cell(self.name, n, k, m) for n, k in MODEL_SHAPES for m in MODEL_MS if self.on_models]
-
-
-def library() -> Any:
-    """The public API, which every case goes through."""
-    import cute_lowbit
-
-    return cute_lowbit
 
 
 def each_backend(build: Callable[[str], Contender], backends: Sequence[str]) -> dict[str, Builder]:
@@ -124,7 +124,7 @@ def each_backend(build: Callable[[str], Contender], backends: Sequence[str]) -> 
 
 def without_dependent_launch(call: Call) -> Call:
     def plain_call() -> object:
-        with settings.override(dependent_launch=False):
+        with settings.override(pdl=False):
             return call()
 
     return plain_call

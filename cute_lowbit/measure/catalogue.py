@@ -1,15 +1,22 @@
 """Every operation that the benchmark times, and the choice of cells for a run."""
 
-import contextlib
-import itertools
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from cute_lowbit.measure import bits, qtip, w2a8, w4a16
-from cute_lowbit.measure.cases import Cell
-from cute_lowbit.runtime.devices import Unavailable
+from cute_lowbit.formats import registry
+from cute_lowbit.measure import bitnet, bits, gptq, layers, qtip
+from cute_lowbit.measure.cases import Cell, Op
 
-OPS = {op.name: op for family in (w2a8, w4a16, qtip, bits) for op in family.OPS}
+
+def every_op() -> dict[str, Op]:
+    written = [op for family in (bitnet, gptq, qtip, bits) for op in family.OPS]
+    others = [
+        name for name in registry.samples() if ":" not in name and all(op.sample != name for op in written)
+    ]
+    return {op.name: op for op in (*written, *map(layers.op, others))}
+
+
+OPS = every_op()
 
 
 def is_standard(cell: Cell) -> bool:
@@ -36,17 +43,3 @@ def select(
     if not cells:
         raise ValueError(f"no cell of the {suite} suite matches --ops, --shapes and --ms together")
     return cells
-
-
-def rehearse(cells: Sequence[Cell]) -> None:
-    """Call each of our contenders once per cell, on CPU tensors.
-
-    Inside `runtime.build.recipes_of`, that collects the kernels that timing these cells will need.
-    """
-    for (name, n, k), same_shape in itertools.groupby(cells, key=lambda cell: cell[:3]):
-        problem = OPS[name].problem(n, k, "cpu")
-        inputs = [problem.inputs(cell.m) for cell in same_shape]
-        for build in problem.builders().values():
-            with contextlib.suppress(Unavailable):
-                for call in itertools.chain.from_iterable(map(build().calls, inputs)):
-                    call()

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 
 from cute_lowbit import simulate
+from cute_lowbit.formats.bitnet import bitgemm
 from cute_lowbit.measure import catalogue, supervisor, tables, worker
 from cute_lowbit.measure.cases import OURS, Cell
-from cute_lowbit.runtime import devices, original, toolchain
+from cute_lowbit.runtime import devices, toolchain
 
 _BLACKWELL = "sm_100a"
-_PRODUCTS = ("w2a8", "w4a16", "qtip2")
 _ON_EVERY_TILE = (1, 16, 100, 1000)
 _GPU_SHAPE, _GPU_BITS = (4096, 4096), 2**25
 _SIMULATED_SHAPE, _SIMULATED_TOKENS = (160, 384), 40
@@ -41,7 +41,7 @@ def report(ops: list[str]) -> int:
         if obstacle := _obstacle_to_simulation():
             print(f"\nBlackwell's kernels were not simulated: {obstacle}.")
         else:
-            lines += _show(title, _simulated([name for name in names if name in _PRODUCTS]))
+            lines += _show(title, _simulated([name for name in names if catalogue.OPS[name].sample]))
     if not lines:
         raise RuntimeError("there is no GPU, and nothing could be simulated, so nothing was checked")
     failures = sum(line.failed for line in lines)
@@ -77,19 +77,19 @@ def _show(title: str, lines: Iterator[Line]) -> list[Line]:
 
 
 def gpu_cells(names: list[str]) -> list[Cell]:
-    """One shape of each operation; the three kinds of product also meet every size of tile."""
+    """One shape of each operation; each format's product also meets every size of tile."""
     cells = []
     for op in (catalogue.OPS[name] for name in names):
         shape = _GPU_SHAPE if op.shapes[0][1] else (_GPU_BITS, 0)
         if op.steps == 1 and not op.host_time:
-            ms = _ON_EVERY_TILE if op.name in _PRODUCTS else (0,) if op.ms == (0,) else (1, 100)
+            ms = _ON_EVERY_TILE if op.sample else (0,) if op.ms == (0,) else (1, 100)
             cells += [Cell(op.name, *shape, m) for m in ms]
     return cells
 
 
 def _on_gpu(names: list[str]) -> Iterator[Line]:
     """In a process of its own, so that a hang or a crash is reported and the rest still runs."""
-    plan = worker.Plan(gpu_cells(names), bitgemm=original.source(), budget_ms=_BUDGET_MS)
+    plan = worker.Plan(gpu_cells(names), bitgemm=bitgemm.source(), budget_ms=_BUDGET_MS)
     absences = set()
     for record in supervisor.measure(plan):
         ((cell, results),) = record.cells.items()
@@ -108,7 +108,7 @@ def _on_gpu(names: list[str]) -> Iterator[Line]:
 def _obstacle_to_simulation() -> str | None:
     if toolchain.dsl_version() is None:
         return "the CuTe DSL is not installed"
-    return None if shutil.which("cc") or shutil.which("gcc") else "the simulator needs a C compiler"
+    return None if any(map(shutil.which, ("cc", "gcc", "clang"))) else "the simulator needs a C compiler"
 
 
 def _simulated(names: list[str]) -> Iterator[Line]:

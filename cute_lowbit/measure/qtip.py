@@ -5,19 +5,13 @@ from typing import Any
 
 import torch
 
+import cute_lowbit
+from cute_lowbit.formats.qtip.format import PUBLISHED
 from cute_lowbit.measure import cases
 from cute_lowbit.measure.cases import LLAMA_SHAPES, OURS, Builder, Contender, Op
 
 _STATE_BITS = 16
 _TABLE_BITS = 9
-_CONFIG = {
-    "L": _STATE_BITS,
-    "V": 2,
-    "tlut_bits": _TABLE_BITS,
-    "decode_mode": "quantlut_sym",
-    "td_x": 16,
-    "td_y": 16,
-}
 
 
 class Trellis(cases.HalfProduct):
@@ -41,15 +35,15 @@ class Trellis(cases.HalfProduct):
 
     def decode(self, trellis: torch.Tensor, backend: str = "auto") -> torch.Tensor:
         sizes = (_STATE_BITS, _TABLE_BITS, self.bits, 1, self.n, self.k)
-        return cases.library().decode_compressed(*sizes, trellis.view(-1), self.expanded_lut, backend=backend)
+        return cute_lowbit.decode_compressed(*sizes, trellis.view(-1), self.expanded_lut, backend=backend)
 
     @functools.cached_property
     def dense(self) -> torch.Tensor:
         return self.decode(self.trellis, "torch")
 
     def layer(self, backend: str) -> Any:
-        config = {**_CONFIG, "K": self.bits}
-        return cases.library().TrellisLinear(
+        config = {**PUBLISHED, "K": self.bits}
+        return cute_lowbit.TrellisLinear(
             self.trellis, self.tlut, self.su, self.sv, config=config, backend=backend
         )
 
@@ -57,8 +51,9 @@ class Trellis(cases.HalfProduct):
         return cases.each_backend(self.product, cases.DSL_BACKENDS)
 
     def product(self, backend: str) -> Contender:
-        layers = self.cold_copies(self.layer(backend))
-        return Contender(lambda x: [functools.partial(layer._product, x) for layer in layers], self.tolerance)
+        layer = self.layer(backend)
+        layers = self.cold_copies(layer._like(layer._format.bare(layer._packed.tensors)))
+        return Contender(lambda x: [functools.partial(layer, x) for layer in layers], self.tolerance)
 
 
 class Layer(Trellis):
@@ -100,7 +95,7 @@ def _ops(bits: int) -> tuple[Op, ...]:
     product, layer, decode = (functools.partial(kind, bits) for kind in (Trellis, Layer, Decode))
     name, title = f"qtip{bits}", f"QTIP {bits}-bit"
     return (
-        Op(name, f"{title} product", product, LLAMA_SHAPES, (1, 8, *cases.MS[1:])),
+        Op(name, f"{title} product", product, LLAMA_SHAPES, (1, 8, *cases.MS[1:]), sample=name),
         Op(f"{name}_layer", f"{title} layer", layer, LLAMA_SHAPES, (1, 16, 1024), variant_of=name),
         Op(f"decode{bits}", f"{title} decode", decode, LLAMA_SHAPES[:2]),
     )

@@ -31,7 +31,10 @@ def time_of(record: Record, cell: Cell, impl: str = OURS) -> float | None:
 def times(record: Record, cells: Sequence[Cell]) -> str:
     """Microseconds for every implementation, followed by the reasons for any gaps."""
     cells = [cell for cell in cells if cell in record.cells]
-    impls = implementations(record, cells)
+    # A column of nothing says no more than its reason below.
+    held = [record.cells[cell].items() for cell in cells]
+    timed = {impl for results in held for impl, result in results if result.us is not None or result.failed}
+    impls = [impl for impl in implementations(record, cells) if impl in timed]
     rows = [
         [shape_name(cell), str(cell.m or "-"), *(entry(record.cells[cell].get(impl)) for impl in impls)]
         for cell in cells

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.metadata
 import itertools
-import os
 import platform
 import traceback
 import warnings
@@ -16,18 +15,9 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.measure import catalogue, timing, w2a8
-from cute_lowbit.measure.cases import (
-    FLOOR,
-    OURS,
-    Builder,
-    Cell,
-    Contender,
-    Op,
-    Problem,
-)
+from cute_lowbit.measure import catalogue, timing
+from cute_lowbit.measure.cases import FLOOR, OURS, Builder, Cell, Contender, Op, Problem
 from cute_lowbit.measure.records import Record, Result, Results
-from cute_lowbit.runtime import original
 from cute_lowbit.runtime.devices import Unavailable
 
 
@@ -89,7 +79,6 @@ def describe(plan: Plan) -> Record:
 
 def work(plan: Plan, send: Callable[[Record | Step | Results], None]) -> None:
     """Send an empty record, then each cell's steps and its results."""
-    os.environ.pop(original.SETTING, None)  # Or `wmma` would run the original, which has a column of its own.
     send(describe(plan))
     if not plan.prepared:
         plan.rivals.prepare(plan)
@@ -114,10 +103,8 @@ class Contest:
         return self.op.problem(*self.shape, self.plan.device)
 
     def builders(self) -> dict[str, Builder]:
-        builders = self.problem.builders() | self.plan.rivals.builders(self.problem)
-        if type(self.problem) is w2a8.Ternary:
-            builders["bitgemm.cu"] = functools.partial(self.problem.bitgemm, self.plan.bitgemm)
-        return builders
+        problem = self.problem
+        return problem.builders() | self.plan.rivals.builders(problem) | problem.originals(self.plan.bitgemm)
 
     def measure(self, cell: Cell) -> Results:
         self.announce(Step(cell))

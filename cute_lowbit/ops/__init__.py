@@ -1,1 +1,1 @@
-"""Argument checks and `torch.library` operators: a file per format."""
+"""The work around products. Each operation has a plan, a reference and a kernel."""

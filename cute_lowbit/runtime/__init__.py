@@ -1,1 +1,1 @@
-"""Which kernel runs where: devices, tile choice, the compile cache and launches."""
+"""Plans, and how they come to run: devices, the compiler, its cache and launches."""

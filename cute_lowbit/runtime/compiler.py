@@ -1,17 +1,20 @@
 """The only place that runs the DSL. It needs no GPU, no tensors and no C compiler."""
 
-import importlib
 import inspect
 import os
+import pkgutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
+import cutlass
 import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
 
+from cute_lowbit.runtime import arguments
 from cute_lowbit.runtime.recipe import Recipe
 
 _tracing = threading.Lock()
@@ -25,14 +28,23 @@ class Compiled(NamedTuple):
 
 
 def compile_kernel(recipe: Recipe, target: str, entry: str) -> Compiled:
-    kernel = getattr(importlib.import_module(recipe.module), recipe.kernel.partition(".")[2])(
-        *recipe.arguments
-    )
-    *scalars, _stream = inspect.signature(kernel.__call__).parameters.values()
-    placeholders = [scalar.annotation(0) for scalar in scalars]
+    kernel = pkgutil.resolve_name(recipe.kernel)(*recipe.arguments)
+    layout = arguments.dsl_types(get_type_hints(kernel.__call__)["arguments"])
+    types = [getattr(cutlass, name) for name in arguments.flatten(layout)]
+
+    def launch(*flat: Any) -> None:
+        """Plain numbers cross the FFI much faster than a tuple would."""
+        kernel(arguments.unflatten(layout, iter(flat)), flat[-1])
+
+    parameters = [
+        inspect.Parameter(f"argument_{index}", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
+        for index, kind in enumerate([*types, CUstream])
+    ]
+    launch.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    placeholders = [*(kind(0) for kind in types), cute.runtime.make_fake_stream()]
     with _tracing, _plainly_named_folder() as scratch:
         options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin --dump-dir {scratch}"
-        function = cute.compile(kernel, *placeholders, cute.runtime.make_fake_stream(), options=options)
+        function = cute.compile(cute.jit(launch, preprocess=False), *placeholders, options=options)
         exported = Path(scratch, "kernel.o")
         function.export_to_c(str(exported), function_name=entry)
         return Compiled(exported.read_bytes(), function.__ptx__, function.__cubin__)

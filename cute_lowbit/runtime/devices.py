@@ -1,25 +1,23 @@
-"""Where kernels run: a GPU, the simulator, or nowhere while a build only collects them."""
+"""Where kernels run: a GPU or the simulator."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from cute_lowbit import sim
-from cute_lowbit.runtime.targets import BACKENDS, TARGETS
+from cute_lowbit.runtime.targets import TARGETS
 
-SIMULATED, REHEARSED = -1, -2
+BACKENDS = ["auto", "torch", "wmma"]
+"""The selector adds the names of its mainloops."""
+SIMULATED = -1
 
 
 class Device(NamedTuple):
     target: str
     sm_count: int
-    ordinal: int
-    """The CUDA device, or SIMULATED, or REHEARSED."""
+    ordinal: int = SIMULATED
+    """The CUDA device."""
 
     @property
     def shared_bytes(self) -> int:
@@ -28,19 +26,6 @@ class Device(NamedTuple):
 
 class Unavailable(RuntimeError):
     """A backend can't run here. `auto` moves on to a slower one, with a warning."""
-
-
-_rehearsed: ContextVar[Device | None] = ContextVar("rehearsed", default=None)
-
-
-@contextmanager
-def rehearsing(target: str, sm_count: int) -> Iterator[None]:
-    """Have CPU tensors choose their kernels as on that GPU, without running them."""
-    token = _rehearsed.set(Device(target, sm_count, REHEARSED))
-    try:
-        yield
-    finally:
-        _rehearsed.reset(token)
 
 
 @cache
@@ -66,11 +51,8 @@ def device_for(tensor: torch.Tensor, backend: str) -> Device | None:
         return None
     if tensor.is_cuda:
         return gpu(tensor.get_device())
-    if tensor.is_cpu:
-        if simulation := sim.active():
-            return Device(simulation.target, simulation.sm_count, SIMULATED)
-        if rehearsed := _rehearsed.get():
-            return rehearsed
+    if tensor.is_cpu and (simulation := sim.active()):
+        return Device(simulation.target, simulation.sm_count, SIMULATED)
     if backend != "auto":
         raise Unavailable(
             f"backend {backend!r} needs CUDA tensors, or CPU tensors inside cute_lowbit.simulate(); "
@@ -82,10 +64,3 @@ def device_for(tensor: torch.Tensor, backend: str) -> Device | None:
 def check_target(device: Device) -> None:
     if device.target not in TARGETS:
         raise Unavailable(f"there are no DSL kernels for {device.target}; they cover {', '.join(TARGETS)}")
-
-
-def fall_back(reason: Unavailable, backend: str, to: str = "torch") -> None:
-    """Let `auto` go on with a warning. A backend that was asked for by name fails instead."""
-    if backend != "auto":
-        raise reason
-    warnings.warn(f"cute_lowbit is using its slower {to!r} backend: {reason}", RuntimeWarning, stacklevel=2)

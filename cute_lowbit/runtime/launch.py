@@ -1,62 +1,43 @@
-"""From a recipe to something that can be called on tensors."""
+"""From a recipe to something that can be called."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from cute_lowbit import sim
 from cute_lowbit.runtime import cache as disk
 from cute_lowbit.runtime import linker, toolchain
-from cute_lowbit.runtime.devices import REHEARSED, SIMULATED, Device, Unavailable, check_target
+from cute_lowbit.runtime.devices import SIMULATED, Device, Unavailable, check_target
 from cute_lowbit.runtime.recipe import Recipe
-
-Launcher = Callable[[Sequence[torch.Tensor | None], Sequence[int | float]], None]
-"""Takes the tensors whose addresses a kernel's `__call__` begins with, and then its scalars."""
-
-rehearsed_recipes: set[Recipe] = set()
-"""What has been launched on a rehearsed device."""
-
-
-class Logged(NamedTuple):
-    """A launch was `entry(*map(address, tensors), *scalars, stream())`, with 0 for an absent tensor."""
-
-    entry: Callable[..., None]
-    address: Callable[[torch.Tensor], Any]
-    stream: Callable[[], Any]
-    tensors: Sequence[torch.Tensor | None]
-    scalars: Sequence[int | float]
-
-
-_log: ContextVar[list[Logged] | None] = ContextVar("launch_log", default=None)
-
-
-@contextmanager
-def logging() -> Iterator[list[Logged]]:
-    """Collect the launches that are made meanwhile."""
-    log: list[Logged] = []
-    token = _log.set(log)
-    try:
-        yield log
-    finally:
-        _log.reset(token)
 
 
 @cache
-def launcher(recipe: Recipe, device: Device) -> Launcher:
-    """Load or compile a kernel. Raises `Unavailable` if neither is possible."""
+def entry_point(recipe: Recipe, device: Device) -> tuple[Callable[..., None], Callable[[], Any]]:
+    """The kernel's host function, and what gives its last argument: the current stream.
+
+    Raises `Unavailable` if it can be neither loaded nor compiled.
+    """
     check_target(device)
-    if device.ordinal == REHEARSED:
-        return lambda tensors, scalars: rehearsed_recipes.add(recipe)
     if device.ordinal == SIMULATED:
         host_object, ptx = disk.compiled(recipe, device.target, device.sm_count)
-        return _in_simulator(host_object, host_object.stem, ptx.read_text())
-    return _on_gpu(host_function(recipe, device), device.ordinal)
+        return partial(_simulate, host_object, ptx.read_text()), lambda: None
+    # The public equivalent builds a Python object, which would double the time of a launch.
+    return host_function(recipe, device), partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
+
+
+def _simulate(host_object: Path, ptx: str, *arguments: Any) -> None:
+    simulation = sim.active()
+    assert simulation is not None, "a simulated device exists only inside simulate()"
+    simulation.launch(host_object, host_object.stem, ptx, arguments)
+
+
+def allocator(like: torch.Tensor, place: torch.device) -> Callable[[], torch.Tensor]:
+    return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=place)
 
 
 def host_function(recipe: Recipe, device: Device) -> Callable[..., None]:
@@ -87,37 +68,3 @@ def _obstacle_to_libraries() -> str | None:
     except OSError:
         return f"PyTorch has not loaded {name}"
     return None if hasattr(runtime, "cudaLibraryLoadData") else f"PyTorch's {name} lacks cudaLibraryLoadData"
-
-
-def _on_gpu(entry: Callable[..., None], ordinal: int) -> Launcher:
-    # The public equivalents build Python objects, which would double the time of a launch.
-    current_device, stream = torch._C._cuda_getDevice, partial(torch._C._cuda_getCurrentRawStream, ordinal)
-
-    def launch(tensors: Sequence[torch.Tensor | None], scalars: Sequence[int | float]) -> None:
-        if (log := _log.get()) is not None:
-            log.append(Logged(entry, torch.Tensor.data_ptr, stream, tensors, scalars))
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        if current_device() == ordinal:
-            entry(*addresses, *scalars, stream())
-        else:
-            with torch.cuda.device(ordinal):
-                entry(*addresses, *scalars, stream())
-
-    return launch
-
-
-def _in_simulator(host_object: Path, name: str, ptx: str) -> Launcher:
-    """The simulator takes the tensors themselves, to know which memory a kernel may touch."""
-
-    def entry(*arguments: Any) -> None:
-        simulation = sim.active()
-        assert simulation is not None, "a simulated device exists only inside simulate()"
-        with torch._C.DisableTorchFunction():  # To whoever watches, this is a kernel and not PyTorch's work.
-            simulation.launch(host_object, name, ptx, arguments)
-
-    def launch(tensors: Sequence[torch.Tensor | None], scalars: Sequence[int | float]) -> None:
-        if (log := _log.get()) is not None:
-            log.append(Logged(entry, lambda tensor: tensor, lambda: None, tensors, scalars))
-        entry(*(0 if tensor is None else tensor for tensor in tensors), *scalars, None)
-
-    return launch

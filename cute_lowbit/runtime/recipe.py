@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cute_lowbit.formats.encoding import Encoding
 from cute_lowbit.runtime import toolchain
 
 _ROOT = Path(__file__).parents[2]
@@ -19,19 +18,19 @@ _BUILDERS = ("compiler.py", "linker.py")
 
 
 class Recipe(NamedTuple):
-    """A class under `kernels`, as "module.Class", and the arguments of its constructor."""
+    """A kernel's class by its dotted name, and the arguments of its constructor.
+
+    The constructor fixes the configuration, `__call__(arguments, stream)` is host code that launches, and
+    `kernel` runs on the device. The annotation of `arguments` is all that the compiler needs to build it.
+    """
 
     kernel: str
     arguments: tuple[Any, ...] = ()
 
-    @property
-    def module(self) -> str:
-        return f"cute_lowbit.kernels.{self.kernel.partition('.')[0]}"
-
     def key(self, target: str, toolkit: int) -> str:
         """A file name and C symbol that covers all that a build depends on, bar the DSL's version."""
-        decoders = [a.decoder.partition(".")[0] for a in self.arguments if isinstance(a, Encoding)]
-        sources = _source_hash((self.module, *(f"cute_lowbit.kernels.decoders.{name}" for name in decoders)))
+        classes = (self.kernel, *(each.decoder for each in self.arguments if hasattr(each, "decoder")))
+        sources = _source_hash(tuple(name.rpartition(".")[0] for name in classes))
         host = (platform.machine(), toolchain.runtime_major(), toolchain.dsl_options())
         digest = hashlib.sha256(repr((self, sources, host)).encode()).hexdigest()
         return f"{self.kernel.rpartition('.')[2]}_{target}_cu{toolkit}_{digest[:20]}"

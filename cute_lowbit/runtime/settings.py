@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 _ON = {"1", "true", "on", "yes"}
 _OFF = {"0", "false", "off", "no"}
@@ -16,20 +17,24 @@ def _switch(name: str) -> bool:
     return value in _ON
 
 
+class Switches(NamedTuple):
+    pdl: bool
+    tcgen05: bool
+
+
 # Read once: looking at the environment would cost a tenth of a launch.
-dependent_launch = _switch("CUTE_LOWBIT_DEPENDENT_LAUNCH")
-tcgen05 = _switch("CUTE_LOWBIT_TCGEN05")
+switches = Switches(_switch("CUTE_LOWBIT_DEPENDENT_LAUNCH"), _switch("CUTE_LOWBIT_TCGEN05"))
 
 
 @contextmanager
-def override(**switches: bool) -> Iterator[None]:
+def override(**changes: bool) -> Iterator[None]:
     """Change switches for a while, to compare both ways in one process."""
-    before = {name: globals()[name] for name in switches}
-    globals().update(switches)
+    global switches
+    before, switches = switches, switches._replace(**changes)
     try:
         yield
     finally:
-        globals().update(before)
+        switches = before
 
 
 def cache_dir() -> Path:

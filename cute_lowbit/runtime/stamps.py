@@ -5,10 +5,13 @@ PyTorch counts the writes to a tensor, bar those through `.data` and those to an
 
 import torch
 
+FENCED = "_fenced"
+
 
 def is_fresh(tensor: torch.Tensor, purpose: str) -> bool:
     """Whether it has changed since `stamp` was last called for that purpose."""
-    return tensor.is_inference() or tensor.__dict__.get(purpose) != (tensor.data_ptr(), tensor._version)
+    seen = tensor.__dict__.get(purpose)
+    return seen is None or tensor.is_inference() or seen != (tensor.data_ptr(), tensor._version)
 
 
 def stamp(tensor: torch.Tensor, purpose: str) -> None:
@@ -16,17 +19,11 @@ def stamp(tensor: torch.Tensor, purpose: str) -> None:
         tensor.__dict__[purpose] = (tensor.data_ptr(), tensor._version)
 
 
-def fence_if_written(*static: torch.Tensor | None) -> None:
-    """Kernels fetch static tensors while the kernel before them runs, so that one must not write them."""
+def fence(static: list[torch.Tensor]) -> None:
+    """Kernels fetch static tensors while the kernel before them runs, so that one must not write them.
+
+    An ordinary kernel in between starts only when all before it in the stream have finished.
+    """
+    static[0].new_empty(1).fill_(1)
     for tensor in static:
-        if tensor is not None and is_fresh(tensor, "_fenced"):
-            fence(tensor.device)
-            for each in static:
-                if each is not None:
-                    stamp(each, "_fenced")
-            return
-
-
-def fence(device: torch.device) -> None:
-    """An ordinary kernel starts only when all before it in the stream have finished."""
-    torch.empty(1, device=device).fill_(1)
+        stamp(tensor, FENCED)

@@ -1,8 +1,6 @@
-"""The GPUs that have kernels, and the backends' names. The command line reads these without PyTorch."""
+"""The GPUs that have kernels. The command line reads these without PyTorch."""
 
 from typing import NamedTuple
-
-BACKENDS = ("auto", "tcgen05", "wgmma", "mma", "wmma", "torch")
 
 
 class Target(NamedTuple):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cute_lowbit import BitLinear, bitlinear_fused_int8xint2, pack_int2, quantize_activations
-from tests.support import ternary
+from tests.support import bitnet
 from tests.support.compare import assert_same_bits
 from tests.support.machines import GPU_WMMA, ONE_OF_EACH, on
 
@@ -18,15 +18,15 @@ machines = on(ONE_OF_EACH + GPU_WMMA)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("m", [3, 150])
 def test_forward_returns_the_input_dtype(machine, dtype, m):
-    _, w, _, ws = ternary.problem(1, 80, 384, scales=3)
+    _, w, _, ws = bitnet.problem(1, 80, 384, scales=3)
     x, bias, segments = torch.randn(m, 384).to(dtype), torch.randn(80), [48, 16, 16]
     x[1] = 0
     x[2] *= 1e-4
     layer = BitLinear(pack_int2(w), ws, segments=segments, bias=bias, backend=machine.backend)
     with machine.running(sm_count=2):
         got = layer.to(machine.device)(machine.put(x))
-    a, s = ternary.quantised(x)
-    assert_same_bits(got, ternary.expected(a, w, s, ws, segments, bias, dtype))
+    a, s = bitnet.quantised(x)
+    assert_same_bits(got, bitnet.expected(a, w, s, ws, segments, bias, dtype))
 
 
 @machines
@@ -38,8 +38,8 @@ def test_from_float_pads_any_shape(machine, n, k):
     layer = BitLinear.from_float(weight, bias, backend=machine.backend).to(machine.device)
     with machine.running():
         first, again = layer(machine.put(x)), layer(machine.put(x))
-    a, s = ternary.quantised(x)
-    assert_same_bits(first, ternary.expected(a, w, s, ws, bias=bias))
+    a, s = bitnet.quantised(x)
+    assert_same_bits(first, bitnet.expected(a, w, s, ws, bias=bias))
     assert_same_bits(again, first)
     assert torch.equal(layer.dequantize().cpu(), w * ws)
     twin = BitLinear(**layer.cpu().state_dict())
@@ -49,23 +49,23 @@ def test_from_float_pads_any_shape(machine, n, k):
 
 
 def test_the_norm_comes_first():
-    _, w, _, ws = ternary.problem(1, 16, 64)
+    _, w, _, ws = bitnet.problem(1, 16, 64)
     norm, x = torch.nn.RMSNorm(64), torch.randn(3, 64)
     torch.nn.init.normal_(norm.weight)
-    a, s = ternary.quantised(norm(x).detach())
+    a, s = bitnet.quantised(norm(x).detach())
     got = BitLinear(pack_int2(w), ws, norm=norm)(x)
-    assert_same_bits(got.detach(), ternary.expected(a, w, s, ws, dtype=torch.float32))
+    assert_same_bits(got.detach(), bitnet.expected(a, w, s, ws, dtype=torch.float32))
 
 
 @machines
 def test_repeated_calls_follow_their_inputs_and_the_layer(machine):
     def check(layer, w, ws, change=lambda a, s: (a, s)):
-        a, _, s, _ = ternary.problem(4, 80, 384)
+        a, _, s, _ = bitnet.problem(4, 80, 384)
         a, s = change(*machine.put(a, s))
-        assert_same_bits(layer.matmul(a, s), ternary.expected(a, w, s, ws))
+        assert_same_bits(layer.matmul(a, s), bitnet.expected(a, w, s, ws))
 
-    _, w, _, ws = ternary.problem(1, 80, 384)
-    _, new_w, _, new_ws = ternary.problem(1, 80, 384, dtype=torch.float32)
+    _, w, _, ws = bitnet.problem(1, 80, 384)
+    _, new_w, _, new_ws = bitnet.problem(1, 80, 384, dtype=torch.float32)
     layer = BitLinear(pack_int2(w), ws, backend=machine.backend).to(machine.device)
     with machine.running():
         check(layer, w, ws)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from cute_lowbit import pack_int2, quantize_activations, unpack_int2
-from cute_lowbit.formats import bitnet
+from cute_lowbit.formats.bitnet import layout
 from tests.support import golden
 from tests.support.compare import assert_same_bits
 from tests.support.machines import ONE_OF_EACH, on
@@ -21,7 +21,7 @@ def test_golden_packing(case):
 @pytest.mark.parametrize("fragment_layout", [False, True])
 def test_any_bytes_survive_unpacking(fragment_layout):
     packed = torch.randint(-128, 128, (48, 96), dtype=torch.int8)
-    assert_same_bits(bitnet.pack(bitnet.unpack(packed, fragment_layout), fragment_layout), packed)
+    assert_same_bits(layout.pack(layout.unpack(packed, fragment_layout), fragment_layout), packed)
 
 
 @on(ONE_OF_EACH)

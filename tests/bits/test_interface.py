@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from cute_lowbit import packbits, segment_packbits, simulate, unpackbits
-from cute_lowbit.ops.bits_segments import checked_offsets
-from cute_lowbit.runtime import build
-from cute_lowbit.runtime.devices import Unavailable
+from cute_lowbit.ops.packbits.plans import every_kernel
+from cute_lowbit.ops.packbits.segments import checked_offsets
+from cute_lowbit.runtime.devices import Device, Unavailable
+from cute_lowbit.runtime.plan import Choice
 from tests.support.bits import (
     SEGMENT_TILE,
     flags,
@@ -90,13 +91,10 @@ def test_a_kernel_asked_for_by_name_needs_a_gpu():
         packbits(X, backend="mma")
 
 
-def test_a_rehearsal_finds_every_kernel():
-    recipes = build.recipes_of(lambda: all_three(X, INDPTR), "sm_90a", 132)
-    assert [recipe.kernel.partition(".")[2] for recipe in recipes] == [
-        "PackBits",
-        "PackSegments",
-        "UnpackBits",
-    ]
+def test_a_build_holds_every_kernel():
+    recipes = {recipe for plan in every_kernel(Choice(Device("sm_90a", 132))) for recipe in plan.recipes}
+    kinds = sorted(recipe.kernel.rpartition(".")[2] for recipe in recipes)
+    assert kinds == ["PackBits"] * 4 + ["PackSegments"] * 4 + ["UnpackBits"]
 
 
 def test_a_long_segment_is_shared_between_blocks():

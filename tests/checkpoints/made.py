@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations import bitnet
 
-from tests.support import grouped, trellis
+from tests.support import gptq, qtip
 
 IDS = torch.tensor([[3, 14, 15, 92, 65, 35, 89, 79], [2, 71, 82, 81, 82, 84, 59, 4]])
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -87,19 +87,19 @@ def _gptq_tensors(made):
 def _awq_tensors(made):
     def words(fields):
         shuffled = fields.reshape(len(fields), -1, 8)[..., _AWQ_COLUMNS].reshape(fields.shape)
-        return grouped.packed(shuffled.T, 4).T
+        return gptq.packed(shuffled.T, 4).T
 
     return {"qweight": words(made.codes), "qzeros": words(made.zeros), "scales": made.scales}
 
 
 def _compressed_tensors(made):
     tensors = {
-        "weight_packed": grouped.packed(made.codes, made.config["bits"]).T,
+        "weight_packed": gptq.packed(made.codes, made.config["bits"]).T,
         "weight_scale": made.scales.T,
         "weight_shape": torch.tensor(made.codes.T.shape),
     }
     if not made.config["sym"]:
-        tensors["weight_zero_point"] = grouped.packed(made.zeros.T, made.config["bits"])
+        tensors["weight_zero_point"] = gptq.packed(made.zeros.T, made.config["bits"])
     return tensors | ({"weight_g_idx": made.g_idx} if made.config["desc_act"] else {})
 
 
@@ -112,13 +112,13 @@ def grouped_model(folder, method="gptq", model=None, special=None, share_order=T
         if special.get(name, {}) is None:
             continue
         weight = layer.weight if hasattr(layer, "in_features") or method != "gptq" else layer.weight.T
-        made = grouped.checkpoint(*weight.shape, **options | special.get(name, {}))
+        made = gptq.checkpoint(*weight.shape, **options | special.get(name, {}))
         made = made._replace(scales=made.scales * (weight.shape[1] / 128) ** -0.5)
         if share_order:
             made = made._replace(g_idx=orders.setdefault((weight.shape[1], len(made.scales)), made.g_idx))
         weight.copy_(made.weights(torch.float16).T)
         tensors |= {f"{name}.{part}": tensor for part, tensor in layout(made).items()}
-    settings = grouped.checkpoint(32, 32, **options).config
+    settings = gptq.checkpoint(32, 32, **options).config
     if method == "awq":
         settings = {"bits": 4, "group_size": options["group_size"], "version": "GEMM", "zero_point": True}
     elif method == "compressed-tensors":
@@ -165,11 +165,11 @@ def bitnet_model(folder, model=None, dtype=torch.float32, **settings):
 def qtip_model(folder, bits=2, split_for_tp=False):
     """The model that it returns is in float64. One projection stays dense."""
     model = dense_model(intermediate_size=256, num_key_value_heads=4).double()
-    tensors, params = {}, trellis.config(bits=bits)
+    tensors, params = {}, qtip.config(bits=bits)
     for name, layer in projections(model).items():
         if name != "model.layers.1.self_attn.v_proj":
             rcp = (1 if name.endswith(("o_proj", "down_proj")) else 2) * split_for_tp
-            made = trellis.problem(*layer.weight.shape, params, rcp=rcp, tp_rank=4)
+            made = qtip.problem(*layer.weight.shape, params, rcp=rcp, tp_rank=4)
             layer.weight.copy_(made.dense())
             for part in ("trellis", "tlut", "SU", "SV", "rcp", "tp_rank"):
                 tensors[f"{name}.{part}"] = torch.as_tensor(getattr(made, part))

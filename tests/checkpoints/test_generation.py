@@ -12,10 +12,13 @@ import torch
 from bench import models as benchmark
 from cute_lowbit import cli, from_pretrained, simulate
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
-from cute_lowbit.generation import positions, rehearsal
+from cute_lowbit.generation import positions
 from cute_lowbit.generation.loop import decode
+from cute_lowbit.generation.model_plans import distinct_weights, model_plans
 from cute_lowbit.generation.runners import FusedRunner, PlainRunner, runner_for
-from cute_lowbit.runtime.build import recipes_of
+from cute_lowbit.runtime import launch
+from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.plan import Choice
 from tests.checkpoints import made
 from tests.checkpoints.made import IDS, error, logits
 from tests.support import machines
@@ -266,21 +269,20 @@ def test_the_command_imports_without_transformers():
 
 
 @pytest.mark.parametrize("name", ["gptq", "bitnet"])
-def test_a_rehearsal_finds_every_kernel_of_a_run(tmp_path, name):
+def test_a_models_plans_hold_every_kernel_of_a_run(tmp_path, name, monkeypatch):
     CHECKPOINTS[name][0](tmp_path)
-    shapes = [
-        (layer.out_features, layer.in_features) for layer in rehearsal.distinct_layers(Checkpoint(tmp_path))
-    ]
+    shapes = [(weights.format.n, weights.format.k) for weights in distinct_weights(Checkpoint(tmp_path))]
     assert sorted(shapes) == [(64, 128), (128, 128), (128, 192), (192, 128), (256, 128), (384, 128)]
 
-    def run():
-        model = from_pretrained(tmp_path)
+    needed, device = set(), Device("sm_90a", 131)  # No other test has plans for this SM count.
+    monkeypatch.setattr(launch, "entry_point", lambda recipe, _: needed.add(recipe) or (lambda *_: 0, int))
+    model = from_pretrained(tmp_path)
+    with simulate(device.target) as run:
+        run.sm_count = device.sm_count
         logits(model)
         list(decode(FusedRunner(model), IDS, 2))
-
-    needed = set(recipes_of(run, "sm_90a", 132))
-    assert {"combine.Combine", "attention.DecodeAttention"} < {recipe.kernel for recipe in needed}
-    assert needed <= set(recipes_of(lambda: rehearsal.rehearse(tmp_path), "sm_90a", 132))
+    assert {"NormAct", "DecodeAttention"} < {recipe.kernel.rpartition(".")[2] for recipe in needed}
+    assert needed <= {r for plan in model_plans(Checkpoint(tmp_path), [Choice(device)]) for r in plan.recipes}
 
 
 def test_the_benchmark_at_toy_size(tmp_path):

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from cute_lowbit import from_pretrained
 from cute_lowbit.checkpoints.wrappers import Rotation
-from cute_lowbit.formats import hadamard
 from cute_lowbit.generation.runners import runner_for
+from cute_lowbit.ops import hadamard_matrices
 from tests.checkpoints import made
 from tests.checkpoints.made import Q_PROJ, error, logits
-from tests.support import grouped
+from tests.support import gptq
 from tests.support.machines import ONE_OF_EACH, on
 
 REAL = sorted((Path(__file__).parents[1] / "data" / "checkpoints").iterdir())
@@ -48,7 +48,10 @@ def test_real_folders_give_their_makers_logits(folder, tmp_path):
 @pytest.mark.parametrize(("width", "order", "doubled"), [(192, 12, False), (160, 20, True), (128, 1, False)])
 def test_a_rotation_is_its_makers_matrix(machine, width, order, doubled):
     """GPTQModel doubles the matrix of order 20 on the left, and any other on the right."""
-    two, matrix = torch.tensor([[1.0, 1.0], [1.0, -1.0]]), torch.tensor(hadamard.matrix(order)).float()
+    two, matrix = (
+        torch.tensor([[1.0, 1.0], [1.0, -1.0]]),
+        torch.tensor(hadamard_matrices.matrix(order)).float(),
+    )
     matrix = torch.kron(two, matrix) if doubled else matrix
     while len(matrix) < width:
         matrix = torch.kron(matrix, two)
@@ -116,7 +119,7 @@ def test_a_quantised_embedding(tmp_path, method):
 
 def test_older_spellings_of_compressed_tensors(tmp_path):
     dense = made.grouped_model(tmp_path, "compressed-tensors", bits=3)
-    layer = grouped.checkpoint(128, 128, 32, bits=3)
+    layer = gptq.checkpoint(128, 128, 32, bits=3)
     dense.get_submodule(Q_PROJ).weight.copy_(layer.weights(torch.float16).T)
     tens = torch.nn.functional.pad(torch.tensor(layer.codes.T), (0, 2)).view(128, 13, 10)
     old = {

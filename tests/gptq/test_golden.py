@@ -5,7 +5,7 @@ import pytest
 from cute_lowbit import GPTQLinear
 from tests.support import golden
 from tests.support.compare import assert_same_bits
-from tests.support.grouped import assert_as_accurate_as_torch
+from tests.support.gptq import assert_as_accurate_as_torch
 from tests.support.machines import EVERYWHERE, on
 
 TENSORS = ("qweight", "qzeros", "scales", "g_idx", "bias")

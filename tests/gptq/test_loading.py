@@ -7,7 +7,7 @@ import torch
 
 from cute_lowbit import GPTQLinear
 from tests.support.compare import assert_same_bits
-from tests.support.grouped import checkpoint, packed
+from tests.support.gptq import checkpoint, packed
 
 pytestmark = pytest.mark.filterwarnings("error")
 

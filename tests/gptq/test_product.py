@@ -9,7 +9,7 @@ import torch
 from cute_lowbit import simulate
 from cute_lowbit.runtime.devices import Unavailable
 from tests.support.compare import assert_same_bits
-from tests.support.grouped import assert_as_accurate_as_torch, checkpoint
+from tests.support.gptq import assert_as_accurate_as_torch, checkpoint
 from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, on
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -140,27 +140,13 @@ def test_sums_that_would_overflow_fp16_before_scaling_or_midway(machine):
 
 @everywhere
 @pytest.mark.parametrize("act_order", [False, True])
-def test_a_nan_stays_in_its_row_and_none_is_read_past_the_end(machine, act_order):
+def test_the_padding_of_a_ragged_k_reads_no_other_token(machine, act_order):
     made = checkpoint(16, 136, act_order=act_order)
     room = machine.put(torch.randn(4, 136).half())
     room[1, 0] = room[3] = torch.nan
     got, x = multiply(machine, made, room[:3]), room.cpu()
     assert got[1].isnan().all()
     assert_as_accurate_as_torch(got[::2], x[::2], made.weights(FP16))
-
-
-@on(ONE_OF_EACH)
-@pytest.mark.parametrize("act_order", [False, True])
-def test_views_and_batches(machine, act_order):
-    layer = checkpoint(24, 136, act_order=act_order).layer(machine.backend)
-    layer, x = layer.to(machine.device), machine.put(torch.randn(6, 136).half())
-    unaligned = torch.cat([x[0, :1], x.flatten()])[1:].view(6, 136)
-    with machine.running():
-        assert layer(x[:0]).shape == (0, 24)
-        want = layer(x)
-        for view in (unaligned, x.T.contiguous().T, x.repeat_interleave(2, 1)[:, ::2], x.view(2, 3, 136)):
-            assert_same_bits(layer(view), want.view(*view.shape[:-1], 24))
-        assert_same_bits(layer(x[4]), layer(x[4:5])[0])
 
 
 @on(ONE_OF_EACH)

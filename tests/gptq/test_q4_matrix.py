@@ -10,7 +10,7 @@ from cute_lowbit import Q4Matrix, simulate
 from cute_lowbit.runtime.devices import Unavailable
 from tests.support import golden
 from tests.support.compare import assert_same_bits
-from tests.support.grouped import checkpoint, packed
+from tests.support.gptq import checkpoint, packed
 from tests.support.machines import GPU, GPU_DEVICE, ONE_OF_EACH, gpu_only, on
 
 everywhere = on(ONE_OF_EACH)
@@ -145,9 +145,9 @@ def test_operators_are_registered_soundly_and_compile():
     made = original(16, 64, 16)
     qweight, qzeros, scales, g_idx = made.tensors()
     ours = torch.ops.cute_lowbit
-    torch.library.opcheck(ours.q4_make_sequential, (qweight, torch.randperm(64).int(), "auto"))
+    torch.library.opcheck(ours.q4_make_sequential, ("auto", qweight, torch.randperm(64).int()))
     out = scales.new_zeros(64, 16)
-    torch.library.opcheck(ours.q4_reconstruct, (qweight, qzeros, scales, g_idx, out, "auto"))
+    torch.library.opcheck(ours.q4_reconstruct, ("auto", qweight, qzeros, scales, g_idx, out))
     matrix = Q4Matrix(qweight, qzeros, scales)
     doubled = torch.compile(lambda: 2 * matrix.reconstruct(), fullgraph=True, backend="aot_eager")
     assert_same_bits(doubled(), 2 * made.weights(torch.float16))

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import pickletools
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cute_lowbit import BitLinear
+from cute_lowbit.layers.format import linear
 from cute_lowbit.runtime import stamps
 from tests.support.compare import assert_same_bits
 from tests.support.machines import ONE_OF_EACH, REFERENCE, on
@@ -46,7 +48,7 @@ def test_one_compiled_graph_serves_every_m(machine, kind):
 def test_operators_pass_opcheck(machine, kind):
     made = subject(kind, machine.device)
     x = made.inputs(3)
-    for _ in range(3):  # A mode has to see the operators of a call that is being replayed, too.
+    for _ in range(3):  # A mode has to see the operators of a call that is already planned, too.
         made.layer(x)
     with OurCalls() as seen:
         made.layer(x)
@@ -64,7 +66,7 @@ def test_tracing_and_transforms_see_the_kernels(machine, kind, transform):
     made = subject(kind, machine.device)
     example, x = made.inputs(2), made.inputs(2)
     with machine.running():
-        for warm_up in (example, example[0]) * 2:  # Such calls are replayed from now on.
+        for warm_up in (example, example[0]) * 2:  # Such calls are planned from now on.
             made.layer(warm_up)
         if transform == "trace":
             transformed = torch.jit.trace(made.layer, example, check_trace=False)
@@ -88,23 +90,22 @@ def test_forward_works_in_grad_mode_and_backward_raises(machine, kind):
 
 
 @on(ONE_OF_EACH)
-def test_repeated_calls_are_replayed_on_their_own_inputs(machine, kind):
+def test_repeated_calls_are_planned_once_and_follow_their_inputs(machine, kind, monkeypatch):
     made = subject(kind, machine.device, n=104 if kind == "act_order" else 96)
     with machine.running(), torch.inference_mode():
-        inputs = [made.inputs(2) for _ in range(4)]
+        made.layer(made.inputs(2))
+        monkeypatch.setattr(linear, "plan", None)
+        inputs = [made.inputs(2) for _ in range(3)]
         outputs = [made.layer(x) for x in inputs]
     for y, x in zip(outputs, inputs, strict=True):
         made.check(y, x)
-    replays = [replay for known in made.layer._replays.values() for replay in known if replay.repeat]
-    assert len(replays) == (machine.target != "cpu")
 
 
 @on(ONE_OF_EACH)
 def test_no_call_keeps_its_tensors(machine, kind):
-    """The first call is plain, the second is watched and the third replayed."""
     made = subject(kind, machine.device)
     with machine.running() as simulation:
-        for _ in range(3):
+        for _ in range(2):
             x = made.inputs(2)
             storages = [StorageWeakRef(each.untyped_storage()) for each in (x, made.layer(x))]
             del x
@@ -124,8 +125,14 @@ def test_views_and_empty_batches(machine, kind):
         assert made.layer(x[:0]).shape == (0, n)
         want = made.layer(x)
         assert_same_bits(made.layer(x), want)
-        for view in (x.T.contiguous().T, guarded[1:-64].view_as(x), x.view(2, 2, -1)):
+        for view in (
+            x.T.contiguous().T,
+            guarded[1:-64].view_as(x),
+            x.repeat_interleave(2, 1)[:, ::2],
+            x.view(2, 2, -1),
+        ):
             assert_same_bits(made.layer(view), want.view(*view.shape[:-1], n))
+        assert_same_bits(made.layer(x[2]), made.layer(x[2:3])[0])
     made.check(want, x)
     assert_same_bits(x, untouched)
 
@@ -176,6 +183,18 @@ def test_casts_and_copies_change_no_number(kind):
         assert_same_bits(tensor, made.arguments[name])
     x = made.inputs(3)
     made.check(layer(x), x)
+
+
+def test_a_pickle_holds_the_public_class_and_the_constructors_tensors(kind):
+    made = subject(kind)
+    made.layer(made.inputs(1))
+    named = {name for _, name, _ in pickletools.genops(pickle.dumps(made.layer, 4)) if isinstance(name, str)}
+    assert [name for name in named if "cute_lowbit" in name] == ["cute_lowbit"]
+    state = made.layer.__getstate__()
+    assert not state["_buffers"] and not any(map(torch.is_tensor, state.values()))
+    assert {
+        name for name, value in state["arguments"].items() if torch.is_tensor(value)
+    } == made.arguments.keys()
 
 
 def test_the_constructor_keeps_nothing_of_its_arguments(kind):
@@ -229,7 +248,7 @@ def test_autocast_casts_the_input_as_for_a_dense_layer(kind):
 def test_no_kernel_starts_early_on_weights_that_were_just_written(machine, kind, monkeypatch):
     made, other = subject(kind, machine.device), subject(kind, machine.device)
     fences, fence, x = [], stamps.fence, made.inputs(1)
-    monkeypatch.setattr(stamps, "fence", lambda device: fences.append(fence(device)))
+    monkeypatch.setattr(stamps, "fence", lambda static: fences.append(fence(static)))
 
     def is_fenced(call):
         fences.clear()

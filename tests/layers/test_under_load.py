@@ -17,7 +17,7 @@ from cute_lowbit import (
 )
 from cute_lowbit.measure import timing
 from cute_lowbit.runtime import settings
-from tests.support import ternary
+from tests.support import bitnet
 from tests.support.compare import assert_same_bits
 from tests.support.machines import GPU_DEVICE, needs_gpu
 from tests.support.subjects import MAKERS, every_format, subject
@@ -93,7 +93,7 @@ def test_a_dependent_chain_equals_one_with_plain_launches(m):
             y = y / y.abs().max()
         return y
 
-    with settings.override(dependent_launch=False):
+    with settings.override(pdl=False):
         want = chain()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = chain()
@@ -104,14 +104,14 @@ def test_a_dependent_chain_equals_one_with_plain_launches(m):
 
 
 def test_the_function_sees_weights_that_the_previous_kernel_wrote():
-    a, w, s, ws = (tensor.to(GPU_DEVICE) for tensor in ternary.problem(1, **LARGE))
+    a, w, s, ws = (tensor.to(GPU_DEVICE) for tensor in bitnet.problem(1, **LARGE))
     choices = [pack_int2(w), pack_int2(w.flip(0))]
     packed = torch.empty_like(choices[0])
     want = bitlinear_fused_int8xint2(a, choices[0], s, ws)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         outputs = [bitlinear_fused_int8xint2(a, packed.copy_(choices[i % 2]), s, ws) for i in range(100)]
     graph.replay()
-    assert_same_bits(want, ternary.expected(a, w, s, ws))
+    assert_same_bits(want, bitnet.expected(a, w, s, ws))
     assert_same_bits(torch.cat(outputs), torch.cat([want, want.flip(1)] * 50))
 
 
@@ -126,6 +126,7 @@ def test_more_than_two_billion_inputs_and_outputs(kind):
 
 
 @every_format
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is no second GPU")
 def test_tensors_on_the_last_gpu_while_the_first_is_current(kind):
     made = subject(kind, torch.device(GPU_DEVICE, torch.cuda.device_count() - 1))
     with torch.cuda.device(0):
@@ -158,11 +159,11 @@ def row_wise_calls(rows):
             made = subject(kind, GPU_DEVICE, **size)
             x = made.inputs(rows)
             yield made.layer, [x], made.answer(x.cpu()), made.tolerance
-    a, w, s, ws = (tensor.to(GPU_DEVICE) for tensor in ternary.problem(rows, **LARGE))
-    packed, want = pack_int2(w), ternary.expected(a, w, s, ws)
+    a, w, s, ws = (tensor.to(GPU_DEVICE) for tensor in bitnet.problem(rows, **LARGE))
+    packed, want = pack_int2(w), bitnet.expected(a, w, s, ws)
     yield lambda a, s: bitlinear_fused_int8xint2(a, packed, s, ws), [a, s], want, 0
     x = torch.randn(rows, 1000).bfloat16()
-    yield lambda x: quantize_activations(x)[0], [x.to(GPU_DEVICE)], ternary.quantised(x)[0], 0
+    yield lambda x: quantize_activations(x)[0], [x.to(GPU_DEVICE)], bitnet.quantised(x)[0], 0
     bits = torch.rand(rows, 1000) < 0.5
     octets = (bits.view(rows, -1, 8) << torch.arange(7, -1, -1)).sum(-1).to(torch.uint8)
     yield lambda x: packbits(x, axis=1), [bits.to(GPU_DEVICE)], octets, 0

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cute_lowbit import decode_compressed
-from tests.support import machines, trellis
+from tests.support import machines, qtip
 from tests.support.compare import assert_same_bits
 from tests.support.machines import GPU, ONE_OF_EACH, REFERENCE, gpu_only, on
 
@@ -14,7 +14,7 @@ def problem(bits, log_count, m, k, dtype=torch.float16, length=16):
     """The arguments, with random bytes for a table, and the bytes of the answer."""
     words = torch.randint(-(2**15), 2**15, (bits * m * k // 16,), dtype=torch.int16)
     table = torch.randint(0, 256, (2**length, dtype.itemsize << log_count), dtype=torch.uint8)
-    want = trellis.decode(words, table.numpy().view(f"V{dtype.itemsize}"), bits, m, k)
+    want = qtip.decode(words, table.numpy().view(f"V{dtype.itemsize}"), bits, m, k)
     return (length, 9, bits, log_count, m, k), words, table.view(dtype), torch.from_numpy(want.view(np.uint8))
 
 
@@ -85,8 +85,8 @@ def test_compiling_and_the_operators_contract():
     sizes, words, lut, want = problem(2, 1, 64, 32)
     compiled = torch.compile(decode_compressed, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_same_bits(compiled(*sizes, words, lut).view(torch.uint8), want)
-    arguments = (words, lut.view(torch.int16), 2, 64, 32, "auto")
-    torch.library.opcheck(torch.ops.cute_lowbit.trellis_decode, arguments)
+    arguments = ("auto", words, lut.view(torch.int16), 2, 64, 32)
+    torch.library.opcheck(torch.ops.cute_lowbit.qtip_decode, arguments)
 
 
 @pytest.mark.parametrize(

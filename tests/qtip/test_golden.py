@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from cute_lowbit import decode_compressed
-from cute_lowbit.formats import qtip
-from cute_lowbit.ops.qtip import parse_config
-from tests.support import golden, trellis
+from cute_lowbit.formats.qtip import trellis
+from cute_lowbit.formats.qtip.trellis import parse_config
+from tests.support import golden, qtip
 from tests.support.compare import assert_same_bits
 from tests.support.machines import ONE_OF_EACH, on
 
 
 def problem_of(case):
     tensors = (case["trellis"], case.get("tlut"), case["SU"], case["SV"])
-    return trellis.Problem(*tensors, case["cfg"], case.get("bias"), int(case["rcp"]), int(case["tp_rank"]))
+    return qtip.Problem(*tensors, case["cfg"], case.get("bias"), int(case["rcp"]), int(case["tp_rank"]))
 
 
 def relative_error(got, want):
@@ -25,11 +25,11 @@ def relative_error(got, want):
 
 @pytest.mark.parametrize("case", golden.cases("qtip", "codebook"))
 def test_codebooks(case):
-    params, tlut = trellis.config() | case["cfg"], case.get("tlut")
-    lut = qtip.look_up(torch.arange(2**16), parse_config(params), tlut)
+    params, tlut = qtip.config() | case["cfg"], case.get("tlut")
+    lut = trellis.look_up(torch.arange(2**16), parse_config(params), tlut)
     assert_same_bits(lut[case["states"]], case["values"])
     assert hashlib.sha256(lut.numpy().tobytes()).hexdigest() == params["sha256"]
-    assert np.array_equal(trellis.codebook(params, tlut), lut.numpy())
+    assert np.array_equal(qtip.codebook(params, tlut), lut.numpy())
 
 
 @on(ONE_OF_EACH)
@@ -40,14 +40,14 @@ def test_decode_compressed(machine, case):
     indices = torch.arange(2 ** (length + log_count), dtype=torch.int32).view(2**length, -1)
     tables = {"index": indices}
     if "out" in case:
-        tables["out"] = torch.from_numpy(trellis.codebook(trellis.config(), case["tlut"])).half()
+        tables["out"] = torch.from_numpy(qtip.codebook(qtip.config(), case["tlut"])).half()
     for field, lut in tables.items():
         with machine.running():
             got = decode_compressed(*sizes, *machine.put(case["compressed"], lut))
-        encoded = torch.from_numpy(trellis.decode(case["compressed"], lut.numpy(), bits, m, k))
+        encoded = torch.from_numpy(qtip.decode(case["compressed"], lut.numpy(), bits, m, k))
         assert_same_bits(got, case[field] if length == 16 else encoded)
     # The original starts a state of fewer than 16 bits too late.
-    by_numpy = trellis.decode(case["compressed"], indices.numpy(), bits, m, k, late=2 * (16 - length))
+    by_numpy = qtip.decode(case["compressed"], indices.numpy(), bits, m, k, late=2 * (16 - length))
     assert np.array_equal(by_numpy, case["index"])
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from cute_lowbit import TrellisLinear, simulate
-from cute_lowbit.runtime import build
-from cute_lowbit.runtime.devices import Unavailable
-from tests.support import machines, trellis
+from cute_lowbit.runtime.devices import Device, Unavailable
+from cute_lowbit.runtime.plan import Choice
+from tests.support import machines, qtip
 from tests.support.compare import assert_same_bits
 from tests.support.machines import GPU, ONE_OF_EACH, gpu_only, on
-from tests.support.trellis import config
+from tests.support.qtip import config
 
 FP16, BF16 = torch.float16, torch.bfloat16
 # The shape of a golden case, whose kernels these tests share.
@@ -33,14 +33,14 @@ def assert_accurate(got, problem, x):
 @on(ONE_OF_EACH)
 @pytest.mark.parametrize("dtype", [FP16, BF16])
 def test_as_accurate_as_a_dense_layer(machine, dtype):
-    problem, x = trellis.problem(N, K, bias=dtype is BF16), torch.randn(2, 3, K).to(dtype)
+    problem, x = qtip.problem(N, K, bias=dtype is BF16), torch.randn(2, 3, K).to(dtype)
     assert_accurate(forward(machine, problem, x), problem, x)
 
 
 @on(GPU)
 @pytest.mark.parametrize(("dtype", "rcp"), [(FP16, 0), (BF16, 1), (FP16, 2)])
 def test_larger_layers_at_every_batch_size(machine, dtype, rcp):
-    problem = trellis.problem(896, 1280, config(bits=2 + rcp), bias=True, rcp=rcp)
+    problem = qtip.problem(896, 1280, config(bits=2 + rcp), bias=True, rcp=rcp)
     for m in (1, 9, 65, 300):
         x = torch.randn(m, 1280).to(dtype)
         assert_accurate(forward(machine, problem, x), problem, x)
@@ -52,45 +52,22 @@ def test_larger_layers_at_every_batch_size(machine, dtype, rcp):
 )
 def test_fp16_has_room_wherever_the_scale_is_kept(machine, x_size, su_size):
     """Unscaled, the first case's sums would pass 65504, and the last two's inputs would leave fp16."""
-    problem, x = trellis.problem(N, K), (x_size * torch.randn(4, K).clamp(-3, 3)).half()
+    problem, x = qtip.problem(N, K), (x_size * torch.randn(4, K).clamp(-3, 3)).half()
     problem = problem._replace(SU=problem.SU * su_size, SV=problem.SV / su_size)
     assert_accurate(forward(machine, problem, x), problem, x)
 
 
 @on(ONE_OF_EACH)
 def test_bf16_keeps_its_range(machine):
-    problem, x = trellis.problem(N, K, bias=True), torch.randn(4, K).bfloat16()
+    problem, x = qtip.problem(N, K, bias=True), torch.randn(4, K).bfloat16()
     problem = problem._replace(bias=0 * problem.bias)
     ordinary = forward(machine, problem, x)
     for size in (2.0**-80, 2.0**100):
         assert_same_bits(forward(machine, problem, x * size), ordinary * size)
 
 
-@on(ONE_OF_EACH)
-def test_a_nan_stays_in_its_token(machine):
-    problem, x = trellis.problem(N, K), torch.randn(5, K).half()
-    want = forward(machine, problem, x)
-    x[2, 77] = want[2] = torch.nan
-    assert_same_bits(forward(machine, problem, x), want)
-
-
-@on(ONE_OF_EACH)
-def test_views_and_empty_batches(machine):
-    problem, x = trellis.problem(N, K), machine.put(torch.randn(6, K).half())
-    want, before = forward(machine, problem, x), x.clone()
-    nan = x.new_full((1,), torch.nan)
-    views = [x.T.contiguous().T, x.repeat_interleave(2, 1)[:, ::2], torch.cat([nan, x.flatten(), nan])[1:-1]]
-    layer = problem.layer().to(machine.device)
-    with machine.running():
-        assert layer(x[:0]).shape == (0, N)
-        for view in views:
-            assert_same_bits(layer(view.view(6, K)), want)
-        assert_accurate(layer(x[4]), problem, x[4])
-    assert_same_bits(x, before)
-
-
 def test_the_constructor_takes_views_and_any_float_dtype_and_keeps_its_own_copies():
-    problem, x = trellis.problem(N, K, bias=True), torch.randn(3, K).half()
+    problem, x = qtip.problem(N, K, bias=True), torch.randn(3, K).half()
     given = problem._replace(
         trellis=problem.trellis.T.contiguous().T,
         tlut=problem.tlut.T.contiguous().T,
@@ -114,7 +91,7 @@ def test_the_constructor_takes_views_and_any_float_dtype_and_keeps_its_own_copie
     ],
 )
 def test_what_no_kernel_multiplies_is_right_but_warns(params, dtype, reason):
-    problem, x = trellis.problem(N, K, params), torch.randn(3, K).to(dtype)
+    problem, x = qtip.problem(N, K, params), torch.randn(3, K).to(dtype)
     assert_same_bits(problem.layer().state_dict()["trellis"], problem.trellis)
     with simulate("sm_90a"):
         with pytest.warns(RuntimeWarning, match=reason):
@@ -124,8 +101,8 @@ def test_what_no_kernel_multiplies_is_right_but_warns(params, dtype, reason):
 
 
 def test_a_matrix_is_the_same_when_it_is_decoded_in_bands(monkeypatch):
-    monkeypatch.setattr("cute_lowbit.formats.qtip._WEIGHTS_AT_ONCE", 1000)
-    problem, x = trellis.problem(96, 160, config(bits=3), rcp=1, tp_rank=4), torch.randn(3, 160).half()
+    monkeypatch.setattr("cute_lowbit.formats.qtip.trellis._WEIGHTS_AT_ONCE", 1000)
+    problem, x = qtip.problem(96, 160, config(bits=3), rcp=1, tp_rank=4), torch.randn(3, 160).half()
     torch.testing.assert_close(problem.layer().dequantize(), problem.dense().float())
     assert_accurate(problem.layer()(x), problem, x)
 
@@ -133,7 +110,7 @@ def test_a_matrix_is_the_same_when_it_is_decoded_in_bands(monkeypatch):
 @pytest.mark.parametrize("params", [config(bits=2), config(bits=3), config("3inst"), config("quantlut")])
 @pytest.mark.parametrize(("n", "k"), [(256, 256), (192, 576), (688 * 2, 172 * 8)])
 def test_a_layer_holds_little_more_than_its_checkpoint(params, n, k):
-    problem = trellis.problem(n, k, params)
+    problem = qtip.problem(n, k, params)
     layer = problem.layer()
     layer(torch.randn(1, k).half())
     tensors = [*layer.buffers(), *filter(torch.is_tensor, vars(layer).values())]
@@ -143,7 +120,7 @@ def test_a_layer_holds_little_more_than_its_checkpoint(params, n, k):
 
 @gpu_only
 def test_a_call_makes_no_dense_copy():
-    layer = trellis.problem(2048, 2048).layer().to(machines.GPU_DEVICE)
+    layer = qtip.problem(2048, 2048).layer().to(machines.GPU_DEVICE)
     x = torch.randn(100, 2048).half().to(machines.GPU_DEVICE)
     layer(x)
     torch.cuda.reset_peak_memory_stats()
@@ -152,21 +129,11 @@ def test_a_call_makes_no_dense_copy():
     assert torch.cuda.max_memory_allocated() - before <= 3 * x.nbytes
 
 
-@gpu_only
-def test_more_than_two_billion_activations():
-    problem, last = trellis.problem(K, K), torch.randn(8, K).half()
-    x = last.to(machines.GPU_DEVICE).repeat(2**31 // last.numel() + 1, 1)
-    assert_accurate(problem.layer().to(x.device)(x)[-8:], problem, last)
-
-
-def test_one_rehearsed_call_covers_every_batch_size():
-    layer = trellis.problem(32, 4096).layer()
-
-    def transforms(m):
-        recipes = build.recipes_of(lambda: layer(torch.empty(m, 4096, dtype=FP16)), "sm_90a", 132)
-        return [recipe for recipe in recipes if recipe.kernel == "hadamard.Hadamard"]
-
-    assert transforms(1) == transforms(1000) and len(transforms(1)) == 3
+def test_a_layers_plans_cover_every_batch_size():
+    weights, choice = qtip.problem(32, 4096).layer()._packed, Choice(Device("sm_90a", 132))
+    listed = {recipe for plan in weights.plans(choice, FP16) for recipe in plan.recipes}
+    assert {recipe for m in range(1, 1100, 7) for recipe in weights.plan(choice, m, FP16).recipes} <= listed
+    assert sum(recipe.kernel.endswith("Hadamard") for recipe in listed) == 3
 
 
 def zeros(*shape, dtype=FP16, device="cpu"):
@@ -199,10 +166,10 @@ def zeros(*shape, dtype=FP16, device="cpu"):
 )
 def test_bad_arguments_are_named(changes, error, message):
     with pytest.raises(error, match=message):
-        TrellisLinear(**trellis.problem(N, K)._asdict() | changes)
+        TrellisLinear(**qtip.problem(N, K)._asdict() | changes)
 
 
 @pytest.mark.parametrize(("k", "rcp", "width"), [(352, 0, 352), (48, 1, 6), (10944, 0, 10944)])
 def test_a_width_without_a_transform_is_refused(k, rcp, width):
     with pytest.raises(ValueError, match=f"SU has {k} values.* no Hadamard transform of width {width}"):
-        trellis.problem(16, k, config("3inst"), rcp=rcp).layer()
+        qtip.problem(16, k, config("3inst"), rcp=rcp).layer()

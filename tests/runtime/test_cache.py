@@ -12,19 +12,24 @@ import pytest
 import torch
 
 from cute_lowbit import BitLinear, cli
-from cute_lowbit.formats import bitnet
-from cute_lowbit.runtime import build, cache, devices, launch, recipe, tiles, toolchain, trust
+from cute_lowbit.formats.bitnet import layout
+from cute_lowbit.gemm import select
+from cute_lowbit.gemm.spec import GemmSpec
+from cute_lowbit.generation import prebuild
+from cute_lowbit.runtime import cache, devices, launch, recipe, toolchain, trust
 from cute_lowbit.runtime.devices import SIMULATED, Device, Unavailable
+from cute_lowbit.runtime.plan import Choice
 from cute_lowbit.runtime.recipe import Recipe
 
-SMALL = Recipe("quantize.Quantize", (torch.bfloat16, torch.bfloat16))
+SMALL = Recipe("cute_lowbit.ops.quantize_kernel.Quantize", (torch.bfloat16, torch.bfloat16))
 COUNTING = """
 import torch
 from cute_lowbit.runtime import cache, compiler
 from cute_lowbit.runtime.recipe import Recipe
 compile_kernel = compiler.compile_kernel
 compiler.compile_kernel = lambda *arguments: print("compiling") or compile_kernel(*arguments)
-cache.compiled(Recipe("quantize.Quantize", (torch.bfloat16, torch.bfloat16)), "sm_80", 108)
+kernel = "cute_lowbit.ops.quantize_kernel.Quantize"
+cache.compiled(Recipe(kernel, (torch.bfloat16, torch.bfloat16)), "sm_80", 108)
 """
 
 
@@ -57,21 +62,25 @@ def python(code):
 @pytest.mark.parametrize(("n", "k"), [(2560, 2560), (13824, 2560), (2560, 6912), (48, 64)])
 def test_every_m_is_served_by_at_most_8_kernels_that_a_build_includes(target, sm_count, n, k):
     layer = BitLinear(torch.zeros(n, k // 4, dtype=torch.int8), torch.ones(1))
-    built = build.recipes_of(lambda: layer(torch.ones(1, k).bfloat16()), target, sm_count)
-    device, encoding = Device(target, sm_count, SIMULATED), bitnet.encoding(k, k % 128 == 0)
-    chosen = {tiles.choose(device, "auto", encoding, m, n, k) for m in range(1, 8193)}
-    assert {tiles.recipe(encoding, tile) for tile in chosen} | {SMALL} <= set(built)
+    built = {
+        r
+        for plan in layer._packed.plans(Choice(Device(target, sm_count)), torch.bfloat16)
+        for r in plan.recipes
+    }
+    device, encoding = Device(target, sm_count, SIMULATED), layout.encoding(k, k % 128 == 0)
+    chosen = {select.choose(device, "auto", GemmSpec(encoding, n, k), m) for m in range(1, 8193)}
+    assert {select.recipe(encoding, tile) for tile in chosen} | {SMALL} <= set(built)
     assert len(built) <= 8
 
 
 def test_the_largest_kernel_compiles_in_under_5_seconds():
     from cute_lowbit.runtime.compiler import compile_kernel
 
-    encoding = bitnet.encoding(2560, True)
-    tile = tiles.choose(Device("sm_90a", 132, SIMULATED), "auto", encoding, 8192, 13824, 2560)
+    encoding = layout.encoding(2560, True)
+    tile = select.choose(Device("sm_90a", 132, SIMULATED), "auto", GemmSpec(encoding, 13824, 2560), 8192)
     compile_kernel(SMALL, "sm_90a", "warm_up")
     started = time.process_time()
-    compile_kernel(tiles.recipe(encoding, tile), "sm_90a", "largest")
+    compile_kernel(select.recipe(encoding, tile), "sm_90a", "largest")
     assert time.process_time() - started < 5
 
 
@@ -121,20 +130,18 @@ def test_the_key_covers_what_a_kernel_imports(monkeypatch):
         recipe._source_hash.cache_clear()
         with monkeypatch.context() as patch:
             read = Path.read_text
-            patch.setattr(
-                Path, "read_text", lambda path, **how: read(path, **how) + "#" * (path.name == name)
-            )
+            patch.setattr(Path, "read_text", lambda path, **how: read(path, **how) + "#" * (path.match(name)))
             key = product.key("sm_80", 13)
         recipe._source_hash.cache_clear()
         return key
 
-    encoding = bitnet.encoding(256, True)
-    product = tiles.recipe(
-        encoding, tiles.choose(Device("sm_80", 108, SIMULATED), "mma", encoding, 1, 16, 256)
+    encoding = layout.encoding(256, True)
+    product = select.recipe(
+        encoding, select.choose(Device("sm_80", 108, SIMULATED), "mma", GemmSpec(encoding, 16, 256), 1)
     )
-    names = ["mma.py", "ptx.py", "epilogue.py", "ternary.py", "compiler.py", "linker.py"]
+    names = ["mma/kernel.py", "ptx.py", "common/epilogue.py", "bitnet/decoder.py", "compiler.py", "linker.py"]
     assert len({product.key("sm_80", 13), *map(key_after_editing, names)}) == 1 + len(names)
-    assert key_after_editing("wgmma.py") == product.key("sm_80", 13)
+    assert key_after_editing("wgmma/kernel.py") == product.key("sm_80", 13)
 
 
 def test_every_form_of_import_is_found():
@@ -207,7 +214,7 @@ def test_rocm_does_not_pass_for_nvidia(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda ordinal: mi250)
     with pytest.raises(Unavailable, match="no DSL kernels for gfx90a"):
-        launch.launcher(SMALL, devices.gpu.__wrapped__(0))
+        launch.entry_point(SMALL, devices.gpu.__wrapped__(0))
 
 
 def test_kernels_load_without_a_c_compiler(folder, monkeypatch):
@@ -217,7 +224,7 @@ def test_kernels_load_without_a_c_compiler(folder, monkeypatch):
     with pytest.raises(TypeError, match="Expects 7 parameters"):
         function(0)
     with pytest.raises(RuntimeError, match="C compiler"):
-        build.build_library(SMALL, "sm_80", 108, folder)
+        prebuild.build_library(SMALL, "sm_80", 108, folder)
 
 
 def test_a_built_folder_loads_without_the_dsl(tmp_path, monkeypatch):
@@ -229,13 +236,14 @@ import ctypes, glob, os, sys
 sys.modules["cutlass"] = None
 import nvidia, torch, tvm_ffi
 from cute_lowbit import BitLinear
-from cute_lowbit.runtime import build, devices, launch
+from cute_lowbit.runtime import devices, launch, plan
 if not torch.version.cuda:  # A CUDA build of PyTorch has loaded the runtime already.
     found = (path for root in nvidia.__path__ for path in glob.glob(f"{root}/*/lib/libcudart.so.*"))
     ctypes.CDLL(next(found))
 layer = BitLinear.from_float(torch.randn(80, 384))
 for dtype in (torch.bfloat16, torch.float16, torch.float32):
-    for recipe in build.recipes_of(lambda: layer(torch.ones(1, 384, dtype=dtype)), "sm_80", 108):
+    plans = layer._packed.plans(plan.Choice(devices.Device("sm_80", 108)), dtype)
+    for recipe in {recipe for each in plans for recipe in each.recipes}:
         print(type(launch.host_function(recipe, devices.Device("sm_80", 108, 0))).__name__)
 """)
     assert set(loading.communicate()[0].split()) == {"Function"}

@@ -4,26 +4,26 @@ import pytest
 import torch
 
 from cute_lowbit import BitLinear, GPTQLinear, pack_int2, quantize_activations
-from cute_lowbit.layers.parts import join
+from cute_lowbit.layers.sharding import join
 from tests.checkpoints.made import error
-from tests.support import grouped, ternary, trellis
+from tests.support import bitnet, gptq, qtip
 from tests.support.compare import assert_same_bits
 
 
 @pytest.mark.parametrize("segments", [[96, 24, 24], None])
 def test_bitnet_columns_split_each_segment(segments):
-    _, w, _, ws = ternary.problem(1, 144, 64, scales=3 if segments else 144)
+    _, w, _, ws = bitnet.problem(1, 144, 64, scales=3 if segments else 144)
     bias, x = torch.randn(144), torch.randn(3, 64).bfloat16()
     layer = BitLinear(pack_int2(w), ws, segments=segments, bias=bias)
     a, s = quantize_activations(x)
-    want = ternary.expected(a, w, s, ws, segments, bias).split(segments or 144, dim=1)
+    want = bitnet.expected(a, w, s, ws, segments, bias).split(segments or 144, dim=1)
     for rank in range(4):
         mine = torch.cat([segment.chunk(4, dim=1)[rank] for segment in want], dim=1)
         assert_same_bits(layer.shard("column", rank, 4)(x), mine)
 
 
 def test_autocast_changes_no_shard():
-    made = grouped.checkpoint(32, 128, bias=True)
+    made = gptq.checkpoint(32, 128, bias=True)
     with torch.autocast("cpu"):
         half = made.layer().shard("column", 1, 2)
     assert_same_bits(half.dequantize(), made.weights(torch.float16).T[16:])
@@ -48,7 +48,7 @@ def test_bitnet_rows_hold_the_bias_once():
     ids=str,
 )
 def test_gptq_shards(options):
-    made = grouped.checkpoint(128, 256, **{"group_size": 32, "bias": True, **options})
+    made = gptq.checkpoint(128, 256, **{"group_size": 32, "bias": True, **options})
     layer, x = made.layer(), torch.randn(3, 256)
     columns, rows = ([layer.shard(kind, rank, 4) for rank in range(4)] for kind in ("column", "row"))
     weights = made.weights(torch.float16).T
@@ -63,12 +63,12 @@ def test_gptq_shards(options):
 
 
 def test_a_row_shard_keeps_only_its_own_groups():
-    part = grouped.checkpoint(16, 256, 32).layer().shard("row", 1, 4)
+    part = gptq.checkpoint(16, 256, 32).layer().shard("row", 1, 4)
     assert len(part.state_dict()["scales"]) == 2
 
 
 def test_gptqmodels_borrowing_zeros_survive_a_cut():
-    made = grouped.checkpoint(32, 64, 32)
+    made = gptq.checkpoint(32, 64, 32)
     made.zeros[:, ::3] = 0
     qweight, qzeros, scales, _ = made.tensors()
     config = made.config | {"checkpoint_format": "gptq", "meta": {"quantizer": ["gptqmodel:7.6.0"]}}
@@ -82,7 +82,7 @@ def test_gptqmodels_borrowing_zeros_survive_a_cut():
 @pytest.mark.parametrize(("mode", "width"), [("quantlut_sym", 384), ("3inst", 64)])
 def test_qtip_splits_between_its_hadamard_blocks(mode, width, kind, size):
     rcp = 2 if kind == "column" else 1
-    made = trellis.problem(width, width, trellis.config(mode, 3), bias=True, rcp=rcp, tp_rank=4)
+    made = qtip.problem(width, width, qtip.config(mode, 3), bias=True, rcp=rcp, tp_rank=4)
     layer, x = made.layer(), torch.randn(3, width).half()
     parts = [layer.shard(kind, rank, size) for rank in range(size)]
     if kind == "column":
@@ -98,11 +98,11 @@ def test_qtip_splits_between_its_hadamard_blocks(mode, width, kind, size):
 )
 def test_qtip_says_why_it_refuses(rcp, kind, size, reason):
     with pytest.raises(ValueError, match=f"Hadamard.*{reason}"):
-        trellis.problem(128, 128, rcp=rcp, tp_rank=4).layer().shard(kind, 0, size)
+        qtip.problem(128, 128, rcp=rcp, tp_rank=4).layer().shard(kind, 0, size)
 
 
 def test_layers_of_different_kinds_are_not_joined():
-    first, second = (grouped.checkpoint(16, 64, 32, act_order=True).layer() for _ in range(2))
+    first, second = (gptq.checkpoint(16, 64, 32, act_order=True).layer() for _ in range(2))
     assert join([first, first]) is not None
     assert join([first, second]) is None
     assert join([first, torch.nn.Linear(64, 16)]) is None
@@ -121,7 +121,7 @@ def test_layers_of_different_kinds_are_not_joined():
 )
 def test_wrong_arguments(arguments, words):
     with pytest.raises((ValueError, TypeError), match=words):
-        grouped.checkpoint(16, 64, 32).layer().shard(*arguments)
+        gptq.checkpoint(16, 64, 32).layer().shard(*arguments)
 
 
 def test_a_norm_needs_a_group():

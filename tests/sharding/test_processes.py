@@ -13,7 +13,7 @@ from cute_lowbit.generation.runners import FusedRunner
 from tests.checkpoints import made
 from tests.checkpoints.made import error, logits
 from tests.checkpoints.test_generation import stepwise
-from tests.support import grouped, ternary
+from tests.support import bitnet, gptq
 from tests.support.compare import assert_same_bits
 
 TOLERANCES = {"gptq": 5e-3, "uneven": 5e-3, "qtip": 5e-3, "bitnet": 1e-6, "bitnet with norms": 1e-6}
@@ -63,20 +63,20 @@ def check_layers(rank, size):
         return x.chunk(size, dim=-1)[rank]
 
     torch.manual_seed(1)
-    _, w, _, ws = ternary.problem(1, 48, 160, scales=2)
+    _, w, _, ws = bitnet.problem(1, 48, 160, scales=2)
     bias, x = torch.randn(48), torch.randn(2, 3, 160).bfloat16()
     x[0, 0, 0], x[0, 1, -1], x[0, 2] = 50, torch.nan, 0
     layer = BitLinear(pack_int2(w), ws, segments=[32, 16], bias=bias)
     part = layer.shard("row", rank, size, group=dist.group.WORLD)
     a, s = quantize_activations(x)
-    want = ternary.expected(a, w, s, ws, [32, 16], bias)
+    want = bitnet.expected(a, w, s, ws, [32, 16], bias)
     assert_same_bits(part(mine(x)), want)
     assert_same_bits(part.matmul(mine(a), s), want)
     assert part(mine(x[:0])).shape == (0, 3, 48)
     with pytest.raises(ValueError, match="the size of group"):
         layer.shard("row", 0, 1, group=dist.group.WORLD)
 
-    checkpoint, x = grouped.checkpoint(32, 256, 32, act_order=True, bias=True), torch.randn(3, 256).half()
+    checkpoint, x = gptq.checkpoint(32, 256, 32, act_order=True, bias=True), torch.randn(3, 256).half()
     part = checkpoint.layer().shard("row", rank, size, group=dist.group.WORLD)
     assert error(part(mine(x)), checkpoint.answer(x)) < 1e-3
     assert part.dequantize().equal(mine(checkpoint.weights(torch.float16).T))

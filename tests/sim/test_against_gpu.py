@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from cute_lowbit import BitLinear, simulate
-from tests.sim import layers, programs, tensor_cores
+from tests.sim import programs, tensor_cores
 from tests.support.compare import assert_same_bits
+from tests.support.subjects import FORMATS_AND_DTYPES, layer_and_input
 
 pytestmark = [
     pytest.mark.gpu,
@@ -33,14 +34,14 @@ def simulated(layer, x):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("backend", ["mma", "wgmma"])
-@pytest.mark.parametrize("name", layers.FORMATS)
+@pytest.mark.parametrize("name", FORMATS_AND_DTYPES, ids=str)
 def test_our_kernels(name, backend, shape):
-    layer, x = layers.layer_and_input(name, backend, *shape)
+    layer, x = layer_and_input(name, backend, *shape)
     assert_same_bits(simulated(layer, x), layer.cuda()(x.cuda()))
 
 
 def test_a_real_a_simulated_and_a_real_launch():
-    layer, x = layers.layer_and_input("bitnet", "wgmma", *SHAPES[1])
+    layer, x = layer_and_input(("bitnet", None), "wgmma", *SHAPES[1])
     expected = BitLinear(**layer.state_dict(), backend="torch")(x)
     assert_same_bits(layer.cuda()(x.cuda()), expected)
     assert_same_bits(simulated(layer, x), expected)

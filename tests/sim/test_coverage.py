@@ -5,14 +5,15 @@ import re
 import pytest
 
 from cute_lowbit import simulate
-from tests.sim import calibration, layers
+from tests.sim import calibration
+from tests.support.subjects import FORMATS_AND_DTYPES, layer_and_input
 
 
 @pytest.mark.parametrize("shape", [(3, 64, 1024), (150, 64, 128)], ids=["split", "persistent"])
-@pytest.mark.parametrize("name", layers.FORMATS)
+@pytest.mark.parametrize("name", FORMATS_AND_DTYPES, ids=str)
 def test_every_form_is_calibrated(name, shape):
     calibrated = set().union(*map(calibration.forms, calibration.CASES))
-    layer, x = layers.layer_and_input(name, "tcgen05", *shape)
+    layer, x = layer_and_input(name, "tcgen05", *shape)
     with calibration.recording_mma_forms() as described, simulate("sm_100a") as run:
         layer(x)
     written = {opcode for launch in run.launches for opcode in re.findall(r"\btcgen05\.[\w.:]+", launch.ptx)}

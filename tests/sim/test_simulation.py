@@ -6,7 +6,7 @@ import torch
 from cute_lowbit import bitlinear_fused_int8xint2, pack_int2, sim, simulate
 from cute_lowbit.sim import SimulationError, host
 from tests.sim import programs
-from tests.support import ternary
+from tests.support import bitnet
 from tests.support.compare import assert_same_bits
 
 
@@ -93,10 +93,10 @@ def test_simulations_nest_and_end_with_their_block():
 
 
 def check_product():
-    a, w, s, ws = ternary.problem(1, 16, 128)
+    a, w, s, ws = bitnet.problem(1, 16, 128)
     with simulate("sm_80") as run:
         got = bitlinear_fused_int8xint2(a, pack_int2(w), s, ws, backend="mma")
-    assert_same_bits(got, ternary.expected(a, w, s, ws))
+    assert_same_bits(got, bitnet.expected(a, w, s, ws))
     assert run.launches
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from cute_lowbit.runtime import bits as kernels
+from cute_lowbit.ops.packbits import plans
 
 # Elements of one byte that a block covers.
 PACK_TILE, SEGMENT_TILE, UNPACK_TILE = (
-    16 * block[0] * block[1] for block in (kernels.PACK_BLOCK, kernels.SEGMENT_BLOCK, kernels.UNPACK_BLOCK)
+    16 * block[0] * block[1] for block in (plans.PACK_BLOCK, plans.SEGMENT_BLOCK, plans.UNPACK_BLOCK)
 )
 both_orders = pytest.mark.parametrize("order", ["big", "little"])
 never_falls_back = pytest.mark.filterwarnings("error:cute_lowbit is using:RuntimeWarning")

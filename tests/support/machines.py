@@ -71,3 +71,8 @@ def on(machines):
 
 def gpu_only(test):
     return pytest.mark.gpu(needs_gpu(test))
+
+
+def sampled(cases, keep):
+    """All are for `-m exhaustive`, and those that `keep(*case)` are in the default run instead."""
+    return [pytest.param(*case, marks=[] if keep(*case) else [pytest.mark.exhaustive]) for case in cases]

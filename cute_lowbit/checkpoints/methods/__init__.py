@@ -12,7 +12,7 @@ from cute_lowbit.checkpoints.methods.compressed_tensors import CompressedTensors
 from cute_lowbit.checkpoints.methods.gptq import Gptq
 from cute_lowbit.checkpoints.methods.qtip import Qtip
 from cute_lowbit.checkpoints.methods.settings import Settings
-from cute_lowbit.formats.gptq_config import canonical
+from cute_lowbit.formats.gptq.config import canonical
 
 _METHODS: dict[str, type[Method]] = {
     "bitnet": BitNet,

@@ -6,8 +6,8 @@ from cute_lowbit.checkpoints.methods import awq, gptq, provenance
 from cute_lowbit.checkpoints.methods.base import Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
-from cute_lowbit.formats import gptq_config
-from cute_lowbit.formats.gptq import BITS
+from cute_lowbit.formats.gptq.config import Config, Zeros, encode_zeros, read_zeros
+from cute_lowbit.formats.gptq.fields import BITS
 
 _OF_A_LAYER = ("bits", "group_size", "sym")
 _OF_THE_MODEL = ("quant_method", "packing_format", "extra_config")
@@ -48,10 +48,10 @@ class AutoRound(Converted):
         config = scheme._asdict() | {"checkpoint_format": self.version, "provider": "auto-round"}
         tensors = gptq.read_tensors(slot, config)
         try:
-            zeros, _ = gptq_config.read_zeros(tensors["qzeros"], gptq_config.Config.parse(config), slot.n)
+            zeros, _ = read_zeros(tensors["qzeros"], Config.parse(config), slot.n)
         except ValueError as error:
             raise slot.error("qzeros", f"contradicts packing_format or sym: {error}") from error
-        tensors["qzeros"] = gptq_config.encode_zeros(zeros, gptq_config.Zeros.AS_THEY_ARE, scheme.bits)
+        tensors["qzeros"] = encode_zeros(zeros, Zeros.AS_THEY_ARE, scheme.bits)
         return self.arguments(slot, scheme, **tensors)
 
 

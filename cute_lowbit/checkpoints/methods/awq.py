@@ -11,8 +11,8 @@ from cute_lowbit.checkpoints.methods.base import Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.gptq import WORDS
 from cute_lowbit.checkpoints.methods.settings import Settings
-from cute_lowbit.formats.gptq import group_count
-from cute_lowbit.formats.gptq_config import ALIASES, canonical
+from cute_lowbit.formats.gptq.config import ALIASES, canonical
+from cute_lowbit.formats.gptq.fields import group_count
 
 _NIBBLE_OF_COLUMN = (0, 4, 1, 5, 2, 6, 3, 7)
 _COLUMN_OF_NIBBLE = (0, 2, 4, 6, 1, 3, 5, 7)

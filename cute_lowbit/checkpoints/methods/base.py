@@ -9,8 +9,8 @@ import torch
 
 from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods.settings import Settings
-from cute_lowbit.layers.base import PackedLinear
-from cute_lowbit.ops import checks
+from cute_lowbit.layers.linear import PackedLinear
+from cute_lowbit.runtime import checks
 
 FLOATS = (*checks.FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)

@@ -13,8 +13,9 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
-from cute_lowbit.formats import bitnet
-from cute_lowbit.layers.bitlinear import BitLinear
+from cute_lowbit.formats.bitnet import layout
+from cute_lowbit.formats.bitnet.format import BitNet as BitNetFormat
+from cute_lowbit.formats.bitnet.layer import BitLinear
 
 _SHIFTS = (0, 2, 4, 6)  # A byte holds the codes `w + 1` of four rows, a quarter of the matrix apart.
 _KNOWN = ("linear_class", "quantization_mode", "use_rms_norm", "rms_norm_eps", "modules_to_not_convert")
@@ -71,10 +72,13 @@ class BitNet(Method):
         return norm
 
     def build(self, backend: str, **arguments: Any) -> BitLinear:
-        return BitLinear._from_ternary(**arguments, quantises_in_fp32=not self.divides, backend=backend)
+        norm = arguments.pop("norm")
+        arguments |= {"quantises_in_fp32": not self.divides, "reorders": backend != "wmma"}
+        return BitLinear._holding(BitNetFormat.from_ternary(**arguments), backend, norm)
 
     def write(self, layer: BitLinear, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
-        w, scale, bias = layer._ternary(), layer._scales.float(), layer._bias
+        held = layer._packed.tensors
+        w, scale, bias = layer._format.ternary(held), held["scales"].float(), held["bias"]
         tensors = (
             {f"rms_norm.{name}": value for name, value in layer.norm.state_dict().items()}
             if layer.norm
@@ -115,7 +119,7 @@ def _pack(w: torch.Tensor) -> torch.Tensor:
 
 def _ternarise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """An fp64 mean gives the same scale on every device and rank."""
-    return bitnet.ternarise(weight, torch.float64)
+    return layout.ternarise(weight, torch.float64)
 
 
 def _latent_weights(w: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

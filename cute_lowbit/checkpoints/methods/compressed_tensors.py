@@ -8,7 +8,7 @@ from cute_lowbit.checkpoints.methods.base import INDICES, Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.gptq import WORDS
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
-from cute_lowbit.formats.gptq import BITS, group_count, word_count, write_fields
+from cute_lowbit.formats.gptq.fields import BITS, group_count, word_count, write_fields
 
 _FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
 _FLOAT_FORMATS = {"nvfp4": "NVFP4", "mxfp4": "MXFP4", "mxfp8": "MXFP8", "float": "FP8"}

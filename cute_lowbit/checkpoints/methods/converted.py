@@ -10,8 +10,8 @@ import torch
 from cute_lowbit.checkpoints.methods import gptq
 from cute_lowbit.checkpoints.methods.base import Method, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
-from cute_lowbit.formats.gptq_config import OURS
-from cute_lowbit.layers.gptq import GPTQLinear
+from cute_lowbit.formats.gptq.config import OURS
+from cute_lowbit.formats.gptq.layer import GPTQLinear
 
 _VERSION_2 = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "meta": {"quantizer": [OURS]}}
 

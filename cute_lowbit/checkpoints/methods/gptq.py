@@ -7,9 +7,9 @@ import torch
 from cute_lowbit.checkpoints.methods import provenance
 from cute_lowbit.checkpoints.methods.base import INDICES, Method, Slot
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
-from cute_lowbit.formats.gptq import BITS, group_count, word_count
-from cute_lowbit.formats.gptq_config import ALIASES, canonical
-from cute_lowbit.layers.gptq import GPTQLinear
+from cute_lowbit.formats.gptq.config import ALIASES, canonical
+from cute_lowbit.formats.gptq.fields import BITS, group_count, word_count
+from cute_lowbit.formats.gptq.layer import GPTQLinear
 
 WORDS = (torch.int32,)
 _OF_A_LAYER = {"bits", "group_size", "sym", "desc_act", "static_groups", "checkpoint_format", *ALIASES}
@@ -94,4 +94,4 @@ def read_tensors(slot: Slot, config: dict[str, Any]) -> dict[str, Any]:
 
 def write_tensors(layer: GPTQLinear) -> dict[str, torch.Tensor]:
     """Other loaders expect a `g_idx` in every layer."""
-    return {**layer.state_dict(), "g_idx": layer._input_groups()}
+    return {**layer.state_dict(), "g_idx": layer._format.input_groups(layer._packed.tensors)}

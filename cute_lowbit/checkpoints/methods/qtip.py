@@ -6,9 +6,8 @@ import torch
 
 from cute_lowbit.checkpoints.methods.base import Method, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
-from cute_lowbit.formats.qtip import TABLE_MODES
-from cute_lowbit.layers.trellis import TrellisLinear
-from cute_lowbit.ops.qtip import parse_config
+from cute_lowbit.formats.qtip.layer import TrellisLinear
+from cute_lowbit.formats.qtip.trellis import TABLE_MODES, parse_config
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _APPLIED = ("L", "K", "V", "td_x", "td_y", "tlut_bits", "decode_mode")

@@ -1,0 +1,1 @@
+"""The instructions and idioms that kernels are written in. Only the compiler imports these."""

@@ -1,0 +1,36 @@
+"""Shared addresses, and loading and storing a power of two of aligned bytes in few instructions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from cute_lowbit.device import ptx
+
+WIDEST = 16
+
+
+def read(space: str, address: Any, size: int, when: Boolean | None = None) -> list[Int32]:
+    """The words at an address. One or two bytes fill the low end of a word."""
+    if size < 4:
+        return [ptx.load_narrow(space, address, 8 * size, when)]
+    starts, count = range(0, size, WIDEST), min(size, WIDEST) // 4
+    return [word for start in starts for word in ptx.load(space, address + start, count, when=when)]
+
+
+def write(space: str, address: Any, words: Sequence[Any], size: int, when: Boolean | None = None) -> None:
+    if size < 4:
+        ptx.store_narrow(space, address, words[0], 8 * size, when)
+        return
+    for start in range(0, size, WIDEST):
+        ptx.store(space, address + start, words[start // 4 : (start + WIDEST) // 4], when)
+
+
+def shared_base() -> Int32:
+    return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
+
+
+def shared_pointer(dtype: Any, address: Int32, alignment: int) -> cute.Pointer:
+    return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment)

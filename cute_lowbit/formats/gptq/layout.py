@@ -1,0 +1,286 @@
+"""The private layout of GPTQ weights, and the reference product on it.
+
+Inputs are sorted by group, and each group is padded to whole *sets*: runs of 16 to 128 columns that
+share a scale and a zero point. A unit holds, in this order:
+
+- codes, as [16-byte read][lane][step]. Lane `4g + t` has columns 2t, 2t + 8, 2t + 1 and 2t + 9 of a
+  step in the four bytes of a word. At 4 bits, low nibbles are row g and high nibbles row g + 8; at 8
+  bits each row has a word;
+- scales, as [g][set][row g or g + 8];
+- zero points, a byte each in the same order, unless all are in the middle of the codes' range.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from cute_lowbit.formats.gptq import fields
+from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
+
+_HALVES = (torch.float16, torch.bfloat16)
+_SET_COUNTS = (1, 2, 4, 8)
+_BANKS = 32
+# Weights that are expanded at once: what a CPU's cache holds, or what keeps a GPU busy.
+_CPU_BAND, _GPU_BAND = 2**19, 2**23
+
+
+class Layout(NamedTuple):
+    bits: int = 4
+    """4 or 8. Narrower codes are widened to 4 bits."""
+    sets: int = 1
+    """Per unit."""
+    zero_points: bool = False
+    scale_dtype: torch.dtype = torch.float16
+    scales_fit_both: bool = False
+    """Whether fp16 and bf16 each hold every scale exactly."""
+
+    @property
+    def set_width(self) -> int:
+        return UNIT_K // self.sets
+
+    @property
+    def part_bytes(self) -> list[int]:
+        """A unit's codes, scales and zero points."""
+        values = UNIT_ROWS * self.sets
+        return [
+            UNIT_ROWS * UNIT_K * self.bits // 8,
+            values * self.scale_dtype.itemsize,
+            values * self.zero_points,
+        ]
+
+    @property
+    def unit_bytes(self) -> int:
+        return sum(self.part_bytes)
+
+
+class Columns(NamedTuple):
+    """Where a layer's inputs lie in its units."""
+
+    x_map: torch.Tensor | None
+    """int32: the input of each column, or -1 for padding. None where column j is input j."""
+    set_groups: torch.Tensor
+    """int32: the group of each set."""
+
+
+def encoding(layout: Layout, operand: torch.dtype) -> Encoding:
+    """Describe units to the kernels, with the cheapest arithmetic that rounds each weight only once."""
+    exact_scales = layout.scale_dtype == operand or layout.scales_fit_both
+    if operand == torch.float16:
+        route, cost = ("narrow", 13) if exact_scales else ("fp32", 29)
+    elif layout.bits == 4 and exact_scales:
+        route, cost = "narrow", 15
+    elif layout.bits == 4 and layout.scale_dtype == torch.float16:
+        route, cost = "split", 19
+    else:
+        route, cost = "fp32", 29
+    options = (
+        ("bits", layout.bits),
+        ("sets", layout.sets),
+        ("zero_points", layout.zero_points),
+        ("scale_type", layout.scale_dtype),
+        ("route", route),
+    )
+    registers = (layout.sets - 1) * (4 + 2 * layout.zero_points) + 8 * (layout.bits == 8) + 8 * (cost > 15)
+    return Encoding(
+        f"{__package__}.decoder.GptqDecoder",
+        options,
+        operand,
+        layout.unit_bytes,
+        cost,
+        extra_registers=registers,
+    )
+
+
+def choose(
+    bits: int, groups: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor
+) -> tuple[Layout, Columns]:
+    """The layout that spares the gather if any does, and then takes the fewest bytes."""
+    fitting = [dtype for dtype in _HALVES if torch.equal(scales.to(dtype).to(scales.dtype), scales)]
+    scale_dtype = fitting[0] if fitting and scales.dtype == torch.float32 else scales.dtype
+    zero_points = bool((zeros != 2 ** (bits - 1)).any())
+    layouts = [Layout(max(bits, 4), s, zero_points, scale_dtype, len(fitting) == 2) for s in _SET_COUNTS]
+
+    groups = groups.cpu()
+    # Order within a group is free. Sorting it by bank spreads each of the gather's reads over the banks.
+    order = (groups * _BANKS + torch.arange(len(groups), device="cpu") // 2 % _BANKS).argsort(stable=True)
+    in_order = bool((groups.diff() >= 0).all())
+    present, sizes = groups[order].unique_consecutive(return_counts=True)
+
+    def cost(layout: Layout) -> tuple[bool, int]:
+        sets = int(_sets_of(sizes, layout).sum())
+        gathers = not in_order or bool((sizes[:-1] % layout.set_width).any())
+        return gathers, -(-sets // layout.sets) * layout.unit_bytes
+
+    layout = min(layouts, key=cost)
+    sets = _sets_of(sizes, layout)
+    x_map = (
+        _padded_order(order, sizes, sets * layout.set_width).to(scales.device) if cost(layout)[0] else None
+    )
+    return layout, Columns(x_map, present.repeat_interleave(sets).to(scales.device, torch.int32))
+
+
+def _sets_of(sizes: torch.Tensor, layout: Layout) -> torch.Tensor:
+    return (sizes + layout.set_width - 1) // layout.set_width
+
+
+def _padded_order(order: torch.Tensor, sizes: torch.Tensor, widths: torch.Tensor) -> torch.Tensor:
+    """It ends at the first multiple of 8 that covers the inputs, so a short last group costs no padding."""
+    padding = widths - sizes
+    columns = torch.arange(len(order), device="cpu") + (padding.cumsum(0) - padding).repeat_interleave(sizes)
+    x_map = order.new_full((int(columns[-1]) // 8 * 8 + 8,), -1, dtype=torch.int32)
+    x_map[columns] = order.int()
+    return x_map
+
+
+def _in_stored_order(per_column: torch.Tensor) -> torch.Tensor:
+    """Reorder the last axis, step by step, as the lanes' bytes hold it."""
+    return per_column.unflatten(-1, (-1, 2, 8)).transpose(-1, -2).flatten(-3)
+
+
+def _column_inputs(columns: Columns, k: int, layout: Layout) -> torch.Tensor:
+    """The input of every column of the units, or -1."""
+    inputs = torch.arange(k, device=columns.set_groups.device) if columns.x_map is None else columns.x_map
+    units = -(-len(columns.set_groups) // layout.sets)
+    return pad(inputs.long(), (0, units * UNIT_K - len(inputs)), value=-1)
+
+
+def _bands(weights: torch.Tensor, layout: Layout) -> Iterator[tuple[slice, list[torch.Tensor]]]:
+    """A few tiles at a time: their features, and views of their codes, scales and zero points.
+
+    Codes are words indexed [tile, word of the step, g, unit, read, step, t], and the others are
+    indexed [tile, row half, g, unit, set].
+    """
+    units = weights.unflatten(1, (-1, layout.unit_bytes))
+    tiles = max(1, (_CPU_BAND if weights.is_cpu else _GPU_BAND) // (units.shape[1] * UNIT_ROWS * UNIT_K))
+    step_words = layout.bits // 4
+    for first in range(0, len(units), tiles):
+        codes, scales, zeros = units[first : first + tiles].split(layout.part_bytes, dim=2)
+        words = codes.view(torch.int32).unflatten(2, (-1, 8, 4, 4 // step_words, step_words))
+        per_set = [scales.view(layout.scale_dtype), zeros][: 1 + layout.zero_points]
+        parts = [part.unflatten(2, (8, layout.sets, 2)).permute(0, 4, 2, 1, 3) for part in per_set]
+        features = slice(first * UNIT_ROWS, (first + len(codes)) * UNIT_ROWS)
+        yield features, [words.permute(0, 6, 3, 1, 2, 5, 4), *parts]
+
+
+def _widening(bits: int, layout: Layout) -> int:
+    """What narrow codes and their zero points gain, so that a symmetric layer stays symmetric."""
+    return 2 ** (layout.bits - 1) - 2 ** (bits - 1)
+
+
+def _feature_rows(per_feature: torch.Tensor) -> torch.Tensor:
+    """[columns, features] -> [features, columns], padded to whole tiles."""
+    return pad(per_feature.T, (0, 0, 0, -per_feature.shape[1] % UNIT_ROWS)).contiguous()
+
+
+def pack(
+    qweight: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor,
+    bits: int,
+    layout: Layout,
+    columns: Columns,
+) -> torch.Tensor:
+    """uint8 [tiles, units * unit_bytes] from a checkpoint's codes and scales, and true zero points."""
+    inputs = _column_inputs(columns, len(qweight) * 32 // bits, layout)
+    # Padding repeats the last real column, whose weight is finite with that set's scale.
+    real = torch.where(inputs >= 0, torch.arange(len(inputs), device=inputs.device), 0).cummax(0).values
+    sources = _in_stored_order(inputs[real])
+    set_groups = columns.set_groups[real[:: layout.set_width] // layout.set_width]
+    widening = _widening(bits, layout)
+
+    shape = (-(-qweight.shape[1] // UNIT_ROWS), len(inputs) // UNIT_K * layout.unit_bytes)
+    weights = qweight.new_empty(shape, dtype=torch.uint8)
+    for features, (words, *per_set) in _bands(weights, layout):
+        codes = _feature_rows(fields.read_fields(qweight[:, features], bits, sources).add_(widening))
+        halves = codes.view(torch.int32).unflatten(0, (-1, 2, 8))
+        words.copy_((halves[:, 0] | halves[:, 1] << 4 if layout.bits == 4 else halves).view(words.shape))
+        for part, values in zip(per_set, (scales[:, features], zeros[:, features] + widening), strict=False):
+            part.copy_(_feature_rows(values[set_groups]).view(part.shape))
+    return weights
+
+
+def _unpacked(parts: list[torch.Tensor], layout: Layout) -> list[torch.Tensor]:
+    """A band's uint8 codes [features, columns in stored order], and scales and zeros [features, sets]."""
+    words, *per_set = parts
+    codes = words.contiguous().view(torch.uint8)
+    if layout.bits == 4:
+        codes = torch.cat([codes & 15, codes >> 4], dim=1)
+    if not layout.zero_points:
+        per_set.append(torch.full_like(per_set[0], 2 ** (layout.bits - 1), dtype=torch.uint8))
+    return [part.reshape(len(words) * UNIT_ROWS, -1) for part in (codes, *per_set)]
+
+
+def _stored_places(columns: Columns, k: int, layout: Layout) -> torch.Tensor:
+    """Where each input lies in a row of codes."""
+    return _in_stored_order(_column_inputs(columns, k, layout)).argsort()[-k:]
+
+
+def input_groups(columns: Columns, k: int, layout: Layout) -> torch.Tensor:
+    return columns.set_groups[_stored_places(columns, k, layout) // layout.set_width]
+
+
+def unpack(
+    weights: torch.Tensor,
+    qweight: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor,
+    bits: int,
+    layout: Layout,
+    columns: Columns,
+) -> None:
+    """Fill in what `pack` was given, bar the rows of groups that have no input."""
+    places = _stored_places(columns, len(qweight) * 32 // bits, layout)
+    widening, sets = _widening(bits, layout), len(columns.set_groups)
+    for features, parts in _bands(weights, layout):
+        n = qweight[:, features].shape[1]
+        codes, set_scales, set_zeros = (part[:n].T for part in _unpacked(parts, layout))
+        qweight[:, features] = fields.write_fields(codes[places].sub_(widening), bits)
+        scales[columns.set_groups, features] = set_scales[:sets].to(scales.dtype)
+        zeros[columns.set_groups, features] = set_zeros[:sets] - widening
+
+
+def _decoded(parts: list[torch.Tensor], layout: Layout, dtype: torch.dtype) -> torch.Tensor:
+    """A band's weights, in stored order: the fp32 product, rounded to `dtype`."""
+    codes, scales, zeros = _unpacked(parts, layout)
+    sets = codes.float().unflatten(1, (-1, layout.set_width))
+    return sets.sub_(zeros.float()[..., None]).mul_(scales.float()[..., None]).flatten(1).to(dtype)
+
+
+def dequantize(
+    weights: torch.Tensor, k: int, layout: Layout, columns: Columns, dtype: torch.dtype
+) -> torch.Tensor:
+    """[tiles * 16, K], with inputs in their original order."""
+    places = _stored_places(columns, k, layout)
+    dense = weights.new_empty((len(weights) * UNIT_ROWS, k), dtype=dtype)
+    for features, parts in _bands(weights, layout):
+        dense[features] = _decoded(parts, layout, dtype).index_select(1, places)
+    return dense
+
+
+def product(
+    x: torch.Tensor, weights: torch.Tensor, layout: Layout, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """[..., tiles * 16] from gathered `x`, with weights rounded to x's dtype and sums in fp32."""
+    width, out = (
+        weights.shape[1] // layout.unit_bytes * UNIT_K,
+        x.new_empty((*x.shape[:-1], len(weights) * UNIT_ROWS)),
+    )
+    wide = _in_stored_order(pad(x, (0, width - x.shape[-1]))).float().view(-1, width)
+    with torch.autocast(x.device.type, enabled=False):
+        for features, parts in _bands(weights, layout):
+            sums = wide @ _decoded(parts, layout, x.dtype).float().T
+            out.view(len(wide), -1)[:, features] = sums if bias is None else sums + bias[features]
+    return out
+
+
+def random_units(layout: Layout, n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, None]:
+    """Scales are multiples of 1/128, which every dtype holds."""
+    shape = (n // UNIT_ROWS, k // UNIT_K * layout.unit_bytes)
+    weights = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
+    for _, (_, scales, *zeros) in _bands(weights, layout):
+        scales.copy_(torch.randint(1, 16, scales.shape, generator=generator) / 128)
+        for each in zeros:
+            each.bitwise_and_(2**layout.bits - 1)
+    return weights, None

@@ -1,0 +1,1 @@
+"""QTIP: trellis-coded weights between two Hadamard transforms."""

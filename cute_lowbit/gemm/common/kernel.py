@@ -1,0 +1,38 @@
+"""What every mainloop shares: its entry point and its decoder."""
+
+import pkgutil
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32
+
+from cute_lowbit.device import dtypes
+from cute_lowbit.gemm.common.decoder import Decoder
+from cute_lowbit.gemm.common.smem import (
+    STEP_BYTES,
+    unit_x_bytes,
+)
+from cute_lowbit.gemm.spec import Arguments, Encoding, Placement, Problem
+
+
+class Gemm:
+    """A mainloop around a decoder. Weights are the MMA's A operand, and tokens its N side."""
+
+    def __init__(self, encoding: Encoding, tile: Any) -> None:
+        decoder_class = pkgutil.resolve_name(encoding.decoder)
+        self.encoding = encoding
+        self.tile = tile
+        self.operand = dtypes.OF[encoding.operand]
+        self.decoder: Decoder = decoder_class(self.operand, **dict(encoding.options))
+        self.sum_type = Int32 if self.operand is cutlass.Int8 else cutlass.Float32
+        self.unit_x_bytes = unit_x_bytes(encoding)
+        self.unit_steps = self.unit_x_bytes // STEP_BYTES
+
+    @cute.jit
+    def __call__(self, arguments: Arguments, stream: CUstream) -> None:
+        self.launch(arguments.problem, arguments.placement, stream)
+
+    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
+        raise NotImplementedError

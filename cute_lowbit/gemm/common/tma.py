@@ -1,0 +1,187 @@
+"""The two warps that fill a ring of stages by TMA, one with weights and one with activations."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, Int64
+from cutlass.cute.nvgpu import cpasync
+
+from cute_lowbit.device import pdl, ptx
+from cute_lowbit.device.barriers import barrier_at
+from cute_lowbit.device.memory import shared_pointer
+from cute_lowbit.gemm.common.kernel import Gemm
+from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
+from cute_lowbit.gemm.common.scheduler import TileScheduler
+from cute_lowbit.gemm.common.smem import STRIP_TOKENS, SWIZZLE_BYTES
+from cute_lowbit.gemm.spec import UNIT_ROWS, Problem
+
+# Weights travel as 8-byte words, because a TMA box is at most 256 elements wide.
+_WORD_BYTES = 8
+
+
+class Maps(NamedTuple):
+    """Each is a copy atom and its coordinates."""
+
+    weights: tuple
+    x: tuple
+    x_strips: tuple
+
+
+class TmaProducer:
+    """TMA pads ragged edges with zeros, but takes four times as long to pad a row as to fetch one.
+
+    So a tile that is short of tokens fetches only the strips that hold some. Its other rows keep what they
+    held, which reaches no sum that is stored.
+    """
+
+    def __init__(self, gemm: Gemm) -> None:
+        self.gemm = gemm
+        self.tile = gemm.tile
+        self.unit_bytes = gemm.encoding.unit_bytes
+        self.x_bytes = gemm.tile.x_bytes(gemm.encoding)
+        self.weight_bytes = gemm.tile.weight_bytes(gemm.encoding)
+        self.x_box = (self.tile.tokens, SWIZZLE_BYTES * 8 // gemm.operand.width)
+        self.strip_box = (STRIP_TOKENS, self.x_box[1])
+        self.weight_box = (self.tile.features // UNIT_ROWS, self.unit_bytes // _WORD_BYTES)
+        self.x_boxes = self.tile.depth * gemm.unit_x_bytes // SWIZZLE_BYTES
+
+    def describe(self, problem: Problem) -> Maps:
+        """On the host."""
+        boxes = (self.x_box, self.strip_box)
+        x_layouts = [cute.make_composed_layout(self._swizzle(), 0, self._box_layout(box)) for box in boxes]
+        weight_layout = self._box_layout(self.weight_box)
+        return Maps(
+            self._map(Int64, problem.weights, problem.n // UNIT_ROWS, problem.weight_pitch, weight_layout),
+            *(
+                self._map(self.gemm.operand, problem.x, problem.m, problem.x_pitch, each)
+                for each in x_layouts
+            ),
+        )
+
+    def _map(self, dtype: Any, address: Int64, rows: Int32, pitch: Int32, box_layout: Any) -> tuple:
+        columns = pitch // (dtype.width // 8)
+        pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16)
+        matrix = cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(Int64(columns), 1)))
+        load = cpasync.CopyBulkTensorTileG2SOp()
+        atom, coordinates = cpasync.make_tiled_tma_atom(load, matrix, box_layout, box_layout.shape)
+        return atom, coordinates
+
+    def _swizzle(self) -> Any:
+        return cute.make_swizzle(3, 4, 3)
+
+    def _box_layout(self, box: tuple[int, int]) -> Any:
+        return cute.make_layout(box, stride=(box[1], 1))
+
+    def _x_pointer(self, address: Int32) -> cute.Pointer:
+        return cute.recast_ptr(shared_pointer(self.gemm.operand, address, 1024), self._swizzle())
+
+    def x_stages(self, pipeline: Pipeline) -> cute.Tensor:
+        """The staged activations as (token, k, slot)."""
+        tokens, k = self.x_box
+        box = tokens * k
+        shape = (tokens, (k, self.x_boxes), self.tile.stages)
+        return cute.make_tensor(
+            self._x_pointer(pipeline.x), cute.make_layout(shape, stride=(k, (1, box), box * self.x_boxes))
+        )
+
+    def unit_address(self, pipeline: Pipeline, slot: Int32, row_tile: Int32, unit: int) -> Int32:
+        box_bytes = self.weight_bytes // self.tile.depth
+        return pipeline.weights + slot * self.weight_bytes + row_tile * self.unit_bytes + unit * box_bytes
+
+    @cute.jit
+    def set_up(
+        self, pipeline: Pipeline, maps: tuple, fillers: cutlass.Constexpr, releases: cutlass.Constexpr
+    ) -> None:
+        """By one warp, before a block barrier. A stage is free again after `releases` arrivals."""
+        with cute.arch.elect_one():
+            for slot in cutlass.range_constexpr(self.tile.stages):
+                cute.arch.mbarrier_init(barrier_at(pipeline.full, slot), fillers)
+                cute.arch.mbarrier_init(barrier_at(pipeline.free, slot), releases)
+            for index in cutlass.range_constexpr(len(maps)):
+                cpasync.prefetch_descriptor(maps[index][0])
+        cute.arch.mbarrier_init_fence()
+
+    @cute.jit
+    def produce(
+        self, warp: Int32, problem: Problem, scheduler: TileScheduler, pipeline: Pipeline, maps: Maps
+    ) -> None:
+        """Warps 0 and 1 of the producers do the work; any others return."""
+        if warp == 0:
+            self._fill(problem, scheduler, pipeline, maps, self._copy_weights, problem.weights_static == 0)
+        elif warp == 1:
+            self._fill(problem, scheduler, pipeline, maps, self._copy_x, Boolean(True))
+
+    @cute.jit
+    def _fill(
+        self,
+        problem: Problem,
+        scheduler: TileScheduler,
+        pipeline: Pipeline,
+        maps: Maps,
+        copy: cutlass.Constexpr,
+        waits: Boolean,
+    ) -> None:
+        state = PipelineState.start()
+        for index in cutlass.range(
+            TileScheduler.first(self.gemm), scheduler.tiles, scheduler.workers, unroll=1
+        ):
+            corner = TileScheduler.corner(scheduler, self.gemm, index)
+            first, end = TileScheduler.k_range(scheduler, self.gemm)
+            # Only now, so that the divisions above are done by the time the wait ends.
+            if waits:
+                pdl.wait()
+            for stage in cutlass.range(first, end, unroll=1):
+                cute.arch.mbarrier_wait(barrier_at(pipeline.free, state.slot), state.phase ^ 1)
+                copy(problem, maps, pipeline, state.slot, corner, stage)
+                state = PipelineState.after(state, self.tile.stages)
+
+    def _expect(self, pipeline: Pipeline, slot: Int32, size: Int32 | int) -> cute.Pointer:
+        barrier = barrier_at(pipeline.full, slot)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(barrier, size)
+        return barrier
+
+    def _copy_weights(
+        self, problem: Problem, maps: Maps, pipeline: Pipeline, slot: Int32, corner: tuple, stage: Int32
+    ) -> None:
+        barrier = self._expect(pipeline, slot, self.tile.depth * self.weight_box[0] * self.unit_bytes)
+        for unit in range(self.tile.depth):
+            target = shared_pointer(Int64, self.unit_address(pipeline, slot, Int32(0), unit), 128)
+            origin = (corner[1] >> 4, (stage * self.tile.depth + unit) * self.weight_box[1])
+            self._copy_box(maps.weights, origin, self.weight_box, target, barrier)
+
+    @cute.jit
+    def _copy_x(
+        self, problem: Problem, maps: Maps, pipeline: Pipeline, slot: Int32, corner: tuple, stage: Int32
+    ) -> None:
+        strips = ptx.quotient(problem.m - corner[0] + (STRIP_TOKENS - 1), STRIP_TOKENS)
+        tokens = cutlass.min(strips, self.tile.tokens // STRIP_TOKENS) * STRIP_TOKENS
+        barrier = self._expect(pipeline, slot, tokens * (self.x_boxes * SWIZZLE_BYTES))
+        target = pipeline.x + slot * self.x_bytes
+        if tokens == self.tile.tokens:
+            self._copy_tokens(maps.x, self.x_box, corner[0], stage, target, barrier)
+        else:
+            for token in cutlass.range(0, tokens, STRIP_TOKENS, unroll=1):
+                strip = target + token * SWIZZLE_BYTES
+                self._copy_tokens(maps.x_strips, self.strip_box, corner[0] + token, stage, strip, barrier)
+
+    def _copy_tokens(
+        self, tensor_map: tuple, box: tuple, token: Int32, stage: Int32, target: Int32, barrier: cute.Pointer
+    ) -> None:
+        for index in range(self.x_boxes):
+            pointer = self._x_pointer(target + index * self.x_bytes // self.x_boxes)
+            self._copy_box(
+                tensor_map, (token, (stage * self.x_boxes + index) * box[1]), box, pointer, barrier
+            )
+
+    def _copy_box(
+        self, tensor_map: tuple, origin: tuple, box: tuple, target: Any, barrier: cute.Pointer
+    ) -> None:
+        atom, coordinates = tensor_map
+        gBox = cute.local_tile(cute.domain_offset(origin, coordinates), box, (0, 0))
+        sBox = cute.make_tensor(target, self._box_layout(box))
+        tS, tG = cpasync.tma_partition(
+            atom, 0, cute.make_layout(1), cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
+        )
+        cute.copy(atom, tG, tS, tma_bar_ptr=barrier)

@@ -1,0 +1,1 @@
+"""`mma.sync`, for sm_80 and up."""

@@ -1,0 +1,162 @@
+"""Tiles of the `mma` mainloop. The rules were tuned on an H100."""
+
+import math
+from collections.abc import Iterator
+
+from cute_lowbit.gemm.mainloop import Mainloop
+from cute_lowbit.gemm.mma.config import MmaTile
+from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_K, UNIT_ROWS, Encoding, GemmSpec
+from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.hardware import (
+    LARGEST_SHARED_BYTES,
+    REGISTER_FILE,
+    WARP,
+    ceil_div,
+    shared_room,
+    smem_for_occupancy,
+)
+from cute_lowbit.runtime.recipe import Recipe
+
+_MOST_ROWS, _MOST_PARTS, _MOST_STAGES, _MOST_UNROLLED_UNITS = 16, 8, 8, 16
+_ENOUGH_WARPS, _MOST_BUSY_WARPS, _ROWS_OF_MANY_WARPS = 7, 28, 6
+_LEAST_UNITS_PER_WARP = 4
+# From this `decode_cost`, a decoder wants warps more than stages.
+_BUSY_DECODE = 20
+# From this much of the weights per SM, many short blocks even out the SMs' shares of the bandwidth.
+_HUGE_BYTES = 512 * 1024
+
+
+class Mma(Mainloop[MmaTile]):
+    name, tile_type, kernel = "mma", MmaTile, f"{__package__}.kernel.MmaGemm"
+
+    def why_not(self, device: Device, encoding: Encoding) -> None:
+        return None
+
+    def candidates(self, device: Device, spec: GemmSpec) -> tuple[MmaTile, ...]:
+        tiled = (_fitted(tile, device, spec.encoding) for tile in _tiled(device, spec.encoding, spec.n))
+        return (*_streaming(device, *spec), *tiled)
+
+    def cost(self, tile: MmaTile, device: Device, spec: GemmSpec, m: int) -> float:
+        """Only a rank, below any other mainloop's clocks.
+
+        The smallest tile that holds the tokens comes first, or beyond 32 the largest that fills most SMs.
+        """
+        if tile.tokens < min(m, 32):
+            return math.inf
+        blocks = ceil_div(m, tile.tokens) * ceil_div(spec.n, tile.features)
+        return (
+            -tile.row_warps if min(m, tile.tokens) > 32 and blocks >= 0.8 * device.sm_count else tile.tokens
+        )
+
+    def recipe(self, encoding: Encoding, tile: MmaTile) -> Recipe:
+        streamed = encoding.streamed if tile.tokens <= STREAMED_TOKENS else None
+        return super().recipe(streamed or encoding, tile)
+
+
+def _streaming(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaTile, ...]:
+    """16-bit activations take enough room and bandwidth to be worth a size in between."""
+    sizes = (1, STREAMED_TOKENS) if encoding.operand.itemsize == 1 else (1, 8, STREAMED_TOKENS)
+    rows, units = ceil_div(n // UNIT_ROWS, device.sm_count), ceil_div(k, UNIT_K)
+    return tuple(
+        _streaming_tile(device, encoding.streamed or encoding, rows, units, tokens) for tokens in sizes
+    )
+
+
+def _streaming_tile(device: Device, encoding: Encoding, rows: int, units: int, tokens: int) -> MmaTile:
+    """Each SM takes its share of `rows` tiles of features, and its warps divide K.
+
+    Where two blocks fit on an SM, the next kernel fetches its weights while this one runs.
+    """
+    size = rows * units * encoding.unit_bytes
+    rows = ceil_div(rows, ceil_div(rows, _MOST_ROWS))
+    for blocks in (2, 1):
+        tiles = list(_rings(encoding, rows, units, tokens, blocks))
+        if tokens == 1 and size >= _HUGE_BYTES and encoding.decode_cost < _BUSY_DECODE:
+            tiles.insert(0, MmaTile(tokens, 1, 2, 4, 1, _MOST_STAGES, blocks))
+        elif tokens == 1:
+            tiles[:0] = _single_stage(device, encoding, rows, units, blocks)
+        if _has_huge_table(encoding):
+            tiles[:0] = _many_warps(device, encoding, rows, tokens)
+        for tile in tiles:
+            if tile.shared_bytes(encoding) <= shared_room(device.shared_bytes, blocks):
+                return tile
+    return _streaming_tile(device, encoding, rows // 2, units, tokens)
+
+
+def _has_huge_table(encoding: Encoding) -> bool:
+    """It leaves no room for a second block, so look-ups are hidden only by this one's warps."""
+    return encoding.table_bytes > shared_room(LARGEST_SHARED_BYTES, 2)
+
+
+def _many_warps(device: Device, encoding: Encoding, rows: int, tokens: int) -> Iterator[MmaTile]:
+    """As many warps as have registers. So many share a part of K that they meet only every other unit."""
+    if tokens <= 8 and _ROWS_OF_MANY_WARPS <= rows <= _MOST_BUSY_WARPS // 2:
+        parts = _power_of_two(_MOST_BUSY_WARPS // rows)
+        # The same code takes a few more registers on Blackwell.
+        folds = tokens == 1 and (device.target == "sm_90a" or not encoding.extra_registers)
+        yield from (MmaTile(tokens, 1, rows, parts, 2, stages, folds_steps=folds) for stages in (3, 2))
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << most.bit_length() >> 1
+
+
+def _most_warps(encoding: Encoding, row_tiles: int, tokens: int, blocks: int) -> int:
+    """What the registers allow without spilling, in fours since each scheduler has its own."""
+    groups = ceil_div(tokens, 8)
+    registers = 40 + 12 * row_tiles * groups + encoding.extra_registers * max(row_tiles, groups)
+    useful = _MOST_BUSY_WARPS if encoding.decode_cost >= _BUSY_DECODE else 16
+    return min(REGISTER_FILE // (WARP * registers) // 4 * 4 // blocks, useful)
+
+
+def _single_stage(
+    device: Device, encoding: Encoding, rows: int, units: int, blocks: int
+) -> Iterator[MmaTile]:
+    """A tile for one token whose only stage holds all of K."""
+    row_tiles = 2 if rows == 2 or rows > 6 else 1
+    row_warps = ceil_div(rows, row_tiles)
+    parts = min(
+        _most_warps(encoding, row_tiles, 1, blocks) // row_warps,
+        ceil_div(units * row_tiles, _LEAST_UNITS_PER_WARP),
+        _MOST_PARTS if row_warps > 1 else 2 * _MOST_PARTS,
+    )
+    if parts and (depth := ceil_div(units, parts)) * row_tiles <= _MOST_UNROLLED_UNITS:
+        # With room for more, a kernel's own blocks would pile up on some SMs.
+        least_bytes = smem_for_occupancy(device.shared_bytes, blocks)
+        yield MmaTile(1, row_tiles, row_warps, ceil_div(units, depth), depth, 1, blocks, least_bytes)
+
+
+def _rings(encoding: Encoding, rows: int, units: int, tokens: int, blocks: int) -> Iterator[MmaTile]:
+    """The best first."""
+    row_tiles = 2 if rows > 8 else 1
+    row_warps = ceil_div(rows, row_tiles)
+    wanted = min(ceil_div(units, 2), _MOST_PARTS)
+    parts = min(_most_warps(encoding, row_tiles, tokens, blocks) // row_warps, wanted)
+    if row_tiles > 1 or _has_huge_table(encoding):
+        # These have no registers to spare for a division.
+        parts = _power_of_two(parts)
+    busy = encoding.decode_cost >= _BUSY_DECODE
+    fewest_warps = 1 if blocks == 1 else min((1 + busy) * _ENOUGH_WARPS, wanted * row_warps)
+    while parts * row_warps >= fewest_warps:
+        enough = max(ceil_div(units, parts), 2)
+        most = min(enough, _MOST_STAGES if blocks > 1 else 4)
+        for stages in range(most, min(most, 2 if busy or parts == 1 else 3) - 1, -1):
+            yield MmaTile(tokens, row_tiles, row_warps, parts, 1, stages, blocks)
+        parts //= 2
+
+
+def _tiled(device: Device, encoding: Encoding, n: int) -> Iterator[MmaTile]:
+    narrow = n <= 2 * UNIT_ROWS * device.sm_count
+    yield MmaTile(32, 2, 1, 8, 1, 2) if narrow else MmaTile(32, 2, 2, 4, 1, 2)
+    yield MmaTile(64, 2, 2, 2, 1, 2)
+    has_registers = encoding.operand.itemsize == 2 and encoding.decode_cost < _BUSY_DECODE
+    yield MmaTile(64, 4 if has_registers and not encoding.extra_registers else 2, 4, 1, 1, 2)
+
+
+def _fitted(tile: MmaTile, device: Device, encoding: Encoding) -> MmaTile:
+    while tile.shared_bytes(encoding) > device.shared_bytes:
+        if tile.k_warps > 1:
+            tile = tile._replace(k_warps=tile.k_warps // 2)
+        else:
+            tile = tile._replace(row_tiles=tile.row_tiles // 2)
+    return tile

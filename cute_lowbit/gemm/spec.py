@@ -1,0 +1,103 @@
+"""How a product looks to a kernel, whatever the format of its weights."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from cute_lowbit.runtime.arguments import Int, Pointer
+
+UNIT_ROWS = 16
+UNIT_K = 128
+STREAMED_TOKENS = 16
+"""Up to here a product is a matter of reading the weights."""
+
+# Pointers of these element types are told apart at run time, so that one kernel serves them all.
+ABSENT, BF16, FP16, FP32 = range(4)
+_CODES = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: FP32}
+_TYPED = ("out", "token_scales", "feature_scales", "bias")
+
+
+class Encoding(NamedTuple):
+    """A weight layout and the decoder that reads it.
+
+    Kernels see weights as a byte matrix with one row per tile of 16 output features. A row is a
+    run of *units*, each holding everything needed to decode 16 x 128 weights, scales included.
+    A row may stop short of its last unit; the missing bytes read as zero and must decode to
+    finite numbers, since they meet zero activations.
+    """
+
+    decoder: str
+    """The dotted name of its class."""
+    options: tuple[tuple[str, Any], ...]
+    """Its keyword arguments."""
+    operand: torch.dtype
+    """What weights decode to, and what activations are: int8, float16 or bfloat16."""
+    unit_bytes: int
+    """A multiple of 16."""
+    decode_cost: int
+    """Issue slots that a warp spends on one MMA fragment. Only steers the choice of tiles."""
+    table_bytes: int = 0
+    """Shared memory that the decoder keeps for a whole block."""
+    extra_registers: int = 0
+    """What the decoder needs beyond a simple one. Tiles are chosen to leave it that, and so not spill."""
+    streamed: "Encoding | None" = None
+    """Another decoder of the same bytes, for the tiles that serve a few tokens."""
+
+    @property
+    def is_integer(self) -> bool:
+        return not self.operand.is_floating_point
+
+
+class GemmSpec(NamedTuple):
+    """A product, at any M."""
+
+    encoding: Encoding
+    n: int
+    k: int
+
+
+class Problem(NamedTuple):
+    """`out[m, n] = sum(x[m] * weights[n]) / token_scales[m] * feature_scales[segment(n)] + bias[n]`."""
+
+    x: Pointer
+    weights: Pointer
+    table: Pointer
+    out: Pointer
+    token_scales: Pointer
+    feature_scales: Pointer
+    bias: Pointer
+    m: Int
+    n: Int
+    x_pitch: Int
+    """Bytes per token."""
+    weight_pitch: Int
+    """Bytes per tile of 16 features."""
+    dtypes: Int
+    """From `pack_dtypes`."""
+    scale_width: Int
+    scale_edges: tuple[Int, Int, Int]
+    """`segment(n)` is `n // scale_width`, plus one for every edge that n has reached."""
+    weights_static: Int
+    """Whether all inputs but x and token_scales are older than the previous kernel, and may be read early."""
+
+
+class Placement(NamedTuple):
+    """How a grid meets the GPU. The results don't depend on it."""
+
+    sm_count: Int
+    pdl: Int
+    least_shared_bytes: Int
+    """For a streaming block to ask for, so that no second one of its kernel lands on the same SM."""
+
+
+class Arguments(NamedTuple):
+    problem: Problem
+    placement: Placement
+
+
+def pack_dtypes(**buffers: torch.Tensor | None) -> int:
+    return sum(_CODES[b.dtype] << 2 * _TYPED.index(name) for name, b in buffers.items() if b is not None)
+
+
+def dtype_of(problem: Problem, name: str) -> Any:
+    return (problem.dtypes >> 2 * _TYPED.index(name)) & 3

@@ -1,0 +1,145 @@
+"""The warps of the `tcgen05` mainloop that take sums out of tensor memory.
+
+`tcgen05.ld.16x256b` yields the fragments that `mma.sync` leaves, so the other mainloops' epilogues serve.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from cute_lowbit.device import pdl, ptx, tensor_memory
+from cute_lowbit.device.barriers import Barriers
+from cute_lowbit.device.tensor_memory import at_lane
+from cute_lowbit.gemm.common.epilogue import Epilogue, EpilogueSmem
+from cute_lowbit.gemm.common.kernel import Gemm
+from cute_lowbit.gemm.common.pipeline import PipelineState
+from cute_lowbit.gemm.common.register_epilogue import RegisterEpilogue, take_first_fit
+from cute_lowbit.gemm.common.scheduler import TileScheduler
+from cute_lowbit.gemm.spec import UNIT_ROWS, Problem
+from cute_lowbit.gemm.tcgen05.config import LANES, ROUND_TOKENS
+from cute_lowbit.runtime.hardware import WARP, WARPGROUP
+
+_BARRIER = 1
+
+
+class _Job(NamedTuple):
+    """One thread's view of a finished tile."""
+
+    thread: Int32
+    smem: EpilogueSmem
+    sums: Int32
+    """The accumulator, at the first lane of this thread's warp."""
+    corner: tuple[Int32, Int32]
+    tokens: Int32
+    """How many of the tile's are inside the output."""
+
+
+def _sync() -> None:
+    cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=WARPGROUP)
+
+
+class TensorMemoryEpilogue:
+    def __init__(self, gemm: Gemm) -> None:
+        self.gemm, self.tile = gemm, gemm.tile
+        tokens, split = self.tile.tokens, self.tile.split_k
+        self.epilogue = Epilogue(gemm, WARPGROUP, tokens, LANES, tokens if split > 1 else ROUND_TOKENS, split)
+        self.in_registers = RegisterEpilogue.for_each_output(gemm, self.epilogue, ROUND_TOKENS)
+
+    @cute.jit
+    def run(
+        self,
+        problem: Problem,
+        scheduler: TileScheduler,
+        sums: Barriers,
+        smem: EpilogueSmem,
+        memory: Int32,
+        thread: Int32,
+    ) -> None:
+        """By the first warpgroup: store each of the block's tiles, or stage its part of one for `merge`."""
+        tile = self.tile
+        pdl.wait()
+        state = PipelineState.start()
+        for index in cutlass.range(
+            TileScheduler.first(self.gemm), scheduler.tiles, scheduler.workers, unroll=1
+        ):
+            corner = TileScheduler.corner(scheduler, self.gemm, index)
+            self.epilogue.publish(
+                problem, self.epilogue.fetch(problem, thread, *corner), smem.scale_buffer, thread
+            )
+            if cutlass.const_expr(tile.split_k == 1):
+                _sync()
+                fits = [
+                    RegisterEpilogue.suffice(short, problem, smem.scale_buffer, thread)
+                    for short in self.in_registers
+                ]
+            address = memory + state.slot * tile.tokens + at_lane(thread & -WARP)
+            job = _Job(thread, smem, address, corner, self._tokens_inside(problem, corner))
+            tensor_memory.await_signal(sums.full, state.slot, state.phase)
+            if cutlass.const_expr(tile.split_k == 1):
+                take_first_fit(
+                    self.in_registers, fits, self._finish_in_registers, self._finish_staged, (problem, job)
+                )
+            else:
+                self._stage_all(job)
+            tensor_memory.signal(sums.free, state.slot)
+            state = PipelineState.after(state, tile.accumulators)
+
+    def merge(self, problem: Problem, scheduler: TileScheduler, smem: EpilogueSmem, thread: Int32) -> None:
+        """By every thread of the cluster: add up the staged parts. Each block takes some of the tokens."""
+        corner = TileScheduler.corner(scheduler, self.gemm, TileScheduler.first(self.gemm))
+        extent, rank = (
+            (self._tokens_inside(problem, corner), problem.n - corner[1]),
+            TileScheduler.rank(self.gemm),
+        )
+        parts = [ptx.address_in_block(smem.staging, block) for block in range(self.tile.split_k)]
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+        # Threads beyond the first warpgroup find no share of the work.
+        self.epilogue.drain(
+            problem, parts, "shared::cluster", smem.scale_buffer, thread, corner, extent, 0, rank
+        )
+        # A block's shared memory has to outlive the others' reads of it.
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+
+    def _tokens_inside(self, problem: Problem, corner: tuple[Int32, Int32]) -> Int32:
+        return cutlass.min(problem.m - corner[0], self.tile.tokens)
+
+    def _load_round(self, job: _Job, start: Int32) -> list:
+        """As [16 features][8 tokens][4 sums]."""
+        fragments = [
+            tensor_memory.load_fragments(job.sums + start + at_lane(lane), ROUND_TOKENS, self.gemm.sum_type)
+            for lane in range(0, WARP, UNIT_ROWS)
+        ]
+        tensor_memory.await_loads()
+        return fragments
+
+    def _stage_round(self, job: _Job, start: Int32, staging: Int32) -> None:
+        self.epilogue.stage(staging + 4 * (job.thread & -WARP), job.thread & 31, self._load_round(job, start))
+
+    @cute.jit
+    def _finish_in_registers(self, short: cutlass.Constexpr, problem: Problem, job: _Job) -> None:
+        patch = short.open(problem, job.smem.scale_buffer, job.smem.staging, job.thread, job.corner)
+        for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
+            index = ptx.quotient(start, ROUND_TOKENS)
+            RegisterEpilogue.finish(short, problem, patch, self._load_round(job, start), index, _sync)
+
+    @cute.jit
+    def _finish_staged(self, problem: Problem, job: _Job) -> None:
+        staging, scale_buffer = job.smem
+        for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
+            self._stage_round(job, start, staging)
+            _sync()
+            extent = (cutlass.min(job.tokens - start, ROUND_TOKENS), problem.n - job.corner[1])
+            self.epilogue.drain(
+                problem, [staging], "shared", scale_buffer, job.thread, job.corner, extent, start
+            )
+            _sync()
+
+    @cute.jit
+    def _stage_all(self, job: _Job) -> None:
+        """The last MMA is done, so nothing uses the rings that this overwrites."""
+        for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
+            self._stage_round(job, start, job.smem.staging + start * self.epilogue.pitch)

@@ -1,0 +1,245 @@
+"""The `tcgen05` mainloop, for sm_100a and its relatives.
+
+Each kind of warp has one job, and passes its work to the next through a ring:
+
+    weights by TMA -> [shared] -> decoders -> [tensor memory] -> MMA -> [tensor memory] -> epilogue
+                           activations by TMA -> [shared] ------^
+
+Nothing on the weights' path waits for activations, so it runs while the previous kernel still does.
+Blocks are persistent, and store one tile while they multiply the next, or share one tile's K in a cluster.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Int32
+
+from cute_lowbit.device import pdl, ptx, tensor_memory
+from cute_lowbit.device.barriers import Barriers, barrier_at
+from cute_lowbit.device.memory import shared_base
+from cute_lowbit.device.tensor_memory import at_lane
+from cute_lowbit.gemm.common.epilogue import EpilogueSmem
+from cute_lowbit.gemm.common.kernel import Gemm
+from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
+from cute_lowbit.gemm.common.scheduler import TileScheduler
+from cute_lowbit.gemm.common.smem import (
+    STEP_BYTES,
+)
+from cute_lowbit.gemm.common.tma import Maps, TmaProducer
+from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding, Placement, Problem
+from cute_lowbit.gemm.tcgen05.config import CELL_BYTES, LANES, ROUND_TOKENS, Tcgen05Tile
+from cute_lowbit.gemm.tcgen05.epilogue import TensorMemoryEpilogue
+from cute_lowbit.runtime.hardware import (
+    WARP,
+    WARPGROUP,
+)
+from descriptors import InstrDescriptor, Tile, make_smem_desc_start_addr
+
+_KINDS = {cutlass.Int8: ("i8", "s8"), cutlass.Float16: ("f16", "f16"), cutlass.BFloat16: ("f16", "bf16")}
+_STEP_COLUMNS = STEP_BYTES // CELL_BYTES
+_EPILOGUE_WARPS = WARPGROUP // WARP
+_TABLE_BARRIER = 2
+
+
+class _Pipelines(NamedTuple):
+    weights: Pipeline
+    activations: Pipeline
+    """The same stages as `weights`, with barriers of its own."""
+    operands: Barriers
+    """Decoded weights, in the columns after the accumulators."""
+    sums: Barriers
+
+
+class Tcgen05Gemm(Gemm):
+    """Warps in order: four for the epilogue, the decoders, the two that load, and the one that multiplies."""
+
+    def __init__(self, encoding: Encoding, tile: Tcgen05Tile) -> None:
+        super().__init__(encoding, tile)
+        self.tma = TmaProducer(self)
+        self.epilogue = TensorMemoryEpilogue(self)
+        self.slots = tile.operand_slots(encoding)
+        self.decode_warps = tile.decoders * WARPGROUP // WARP
+        self.weight_warp = _EPILOGUE_WARPS + self.decode_warps
+        self.x_warp, self.mma_warp = self.weight_warp + 1, self.weight_warp + 2
+
+        kind, operand = _KINDS[self.operand]
+        self.instruction = InstrDescriptor(kind, operand, operand, m=LANES, n=ROUND_TOKENS, a_in_tmem=True)
+        self.x_tile = Tile(self.operand.width, tile.tokens, tile.depth * UNIT_K, "K", "128B")
+
+    @cute.jit
+    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
+        tile = self.tile
+        scheduler = TileScheduler.over(self, problem, placement.sm_count)
+        self.kernel(problem, scheduler, self.tma.describe(problem)).launch(
+            grid=[scheduler.workers * tile.split_k],
+            block=[WARP * (self.mma_warp + 1)],
+            cluster=[tile.split_k, 1, 1] if tile.split_k > 1 else None,
+            smem=tile.shared_bytes(self.encoding),
+            stream=stream,
+            min_blocks_per_mp=tile.blocks_per_sm(self.encoding),
+            **pdl.launch_options(placement.pdl),
+        )
+
+    @cute.kernel
+    def kernel(self, problem: Problem, scheduler: TileScheduler, maps: Maps) -> None:
+        thread = Int32(cute.arch.thread_idx()[0])
+        warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
+        pipelines, smem, allocation = self._divide_shared_memory()
+        # A step of unknown sign would have every loop over tiles compiled for both directions.
+        scheduler = scheduler._replace(workers=cutlass.max(scheduler.workers, 1))
+
+        if warp == self.weight_warp:
+            self.tma.set_up(pipelines.weights, (maps.weights,), fillers=1, releases=self.decode_warps)
+        elif warp == self.x_warp:
+            self.tma.set_up(pipelines.activations, (maps.x, maps.x_strips), fillers=1, releases=1)
+        elif warp == self.mma_warp:
+            self._set_up_tensor_memory(pipelines, allocation)
+        cute.arch.sync_threads()
+        # No sooner: the next kernel could take the tensor memory, and keep it while it waits for this one.
+        pdl.launch_dependents()
+        [memory] = ptx.load("shared", allocation)
+
+        if warp < _EPILOGUE_WARPS:
+            self.epilogue.run(problem, scheduler, pipelines.sums, smem, memory, thread)
+        elif warp < self.weight_warp:
+            self._decode(problem, scheduler, pipelines, memory, warp - _EPILOGUE_WARPS, thread & 31)
+        elif warp == self.weight_warp:
+            self.tma.produce(Int32(0), problem, scheduler, pipelines.weights, maps)
+        elif warp == self.x_warp:
+            self.tma.produce(Int32(1), problem, scheduler, pipelines.activations, maps)
+        else:
+            self._multiply(problem, scheduler, pipelines, memory)
+        if cutlass.const_expr(self.tile.split_k > 1):
+            # Tensor memory is free by now, so no block holds any while it waits for the others.
+            self.epilogue.merge(problem, scheduler, smem, thread)
+
+    def _divide_shared_memory(self) -> tuple[_Pipelines, EpilogueSmem, Int32]:
+        tile = self.tile
+        at = tile.regions(self.encoding).at(shared_base())
+        pipelines = _Pipelines(
+            Pipeline.at(at["x"], at["weights"], at["weight_barriers"], tile.stages),
+            Pipeline.at(at["x"], at["weights"], at["x_barriers"], tile.stages),
+            Barriers.at(at["operand_barriers"], self.slots),
+            Barriers.at(at["sum_barriers"], tile.accumulators),
+        )
+        return pipelines, EpilogueSmem(at["staging"], at["scale_buffer"]), at["tensor_memory_address"]
+
+    @cute.jit
+    def _set_up_tensor_memory(self, pipelines: _Pipelines, allocation: Int32) -> None:
+        with cute.arch.elect_one():
+            Barriers.set_up(pipelines.operands, self.slots, fillers=self.decode_warps, emptiers=1)
+            Barriers.set_up(pipelines.sums, self.tile.accumulators, fillers=1, emptiers=WARPGROUP)
+        cute.arch.mbarrier_init_fence()
+        tensor_memory.allocate(allocation, self.tile.columns(self.encoding))
+
+    def _operand_address(self, memory: Int32, slot: Int32) -> Int32:
+        tile = self.tile
+        return memory + tile.accumulators * tile.tokens + slot * tile.operand_columns(self.encoding)
+
+    @cute.jit
+    def _decode(
+        self,
+        problem: Problem,
+        scheduler: TileScheduler,
+        pipelines: _Pipelines,
+        memory: Int32,
+        warp: Int32,
+        lane: Int32,
+    ) -> None:
+        """A warp decodes one of the two row tiles that it can reach. Pairs of warpgroups share the units."""
+        if cutlass.const_expr(self.encoding.table_bytes > 0):
+            self._fill_table(problem, warp * WARP + lane)
+        row_tile, first_unit = 2 * (warp & 3) + (warp >> 2 & 1), warp >> 3
+        stage, operand = PipelineState.start(), PipelineState.start()
+        for _tile in cutlass.range(TileScheduler.first(self), scheduler.tiles, scheduler.workers, unroll=1):
+            first, last = TileScheduler.k_range(scheduler, self)
+            for _stage in cutlass.range(first, last, unroll=1):
+                self._decode_stage(pipelines, memory, stage, operand, row_tile, first_unit, lane)
+                stage, operand = (
+                    PipelineState.after(stage, self.tile.stages),
+                    PipelineState.after(operand, self.slots),
+                )
+
+    @cute.jit
+    def _fill_table(self, problem: Problem, thread: Int32) -> None:
+        if problem.weights_static == 0:
+            pdl.wait()
+        self.decoder.fill_table(shared_base(), problem.table, thread, WARP * self.decode_warps)
+        cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=WARP * self.decode_warps)
+
+    def _decode_stage(
+        self,
+        pipelines: _Pipelines,
+        memory: Int32,
+        stage: PipelineState,
+        operand: PipelineState,
+        row_tile: Int32,
+        first_unit: Int32,
+        lane: Int32,
+    ) -> None:
+        units = [first_unit + skipped for skipped in range(0, self.tile.depth, self.tile.decoders // 2)]
+        pipelines.weights.await_full(stage)
+        addresses = [self.tma.unit_address(pipelines.weights, stage.slot, row_tile, unit) for unit in units]
+        loaded = [self.decoder.load(address, lane, shared_base()) for address in addresses]
+        decoded = [[self.decoder.fragment(each, step) for step in range(self.unit_steps)] for each in loaded]
+
+        # Only the stores need a slot, so decoding can overlap the MMAs that still read it.
+        tensor_memory.await_signal(pipelines.operands.free, operand.slot, operand.phase ^ 1)
+        rows = self._operand_address(memory, operand.slot) + at_lane(UNIT_ROWS * row_tile)
+        for unit, fragments in zip(units, decoded, strict=True):
+            tensor_memory.store_fragments(rows + unit * (self.unit_steps * _STEP_COLUMNS), fragments)
+        tensor_memory.await_stores()
+        tensor_memory.signal(pipelines.operands.full, operand.slot, lane)
+        pipelines.weights.release(stage.slot, when=lane == 0)
+
+    @cute.jit
+    def _multiply(
+        self, problem: Problem, scheduler: TileScheduler, pipelines: _Pipelines, memory: Int32
+    ) -> None:
+        tile = self.tile
+        first, end = TileScheduler.k_range(scheduler, self)
+        stage, operand, sums, last = (
+            PipelineState.start(),
+            PipelineState.start(),
+            PipelineState.start(),
+            PipelineState.start(),
+        )
+        for index in cutlass.range(TileScheduler.first(self), scheduler.tiles, scheduler.workers, unroll=1):
+            shape = self._instruction_for(problem.m - TileScheduler.corner(scheduler, self, index)[0])
+            if cutlass.const_expr(tile.split_k == 1):
+                # The fence after the first stage's waits serves this one too.
+                cute.arch.mbarrier_wait(barrier_at(pipelines.sums.free, sums.slot), sums.phase ^ 1)
+            for k in cutlass.range(first, end, unroll=1):
+                Pipeline.await_full(pipelines.activations, stage)
+                tensor_memory.await_signal(pipelines.operands.full, operand.slot, operand.phase)
+                with cute.arch.elect_one():
+                    a = self._operand_address(memory, operand.slot)
+                    x = pipelines.activations.x + stage.slot * self.tma.x_bytes
+                    self._multiply_stage(memory + sums.slot * tile.tokens, a, x, shape, add=k > first)
+                    tensor_memory.signal_after_mmas(pipelines.operands.free, operand.slot)
+                    tensor_memory.signal_after_mmas(pipelines.activations.free, stage.slot)
+                stage, operand = (
+                    PipelineState.after(stage, tile.stages),
+                    PipelineState.after(operand, self.slots),
+                )
+            with cute.arch.elect_one():
+                tensor_memory.signal_after_mmas(pipelines.sums.full, sums.slot)
+            last, sums = sums, PipelineState.after(sums, tile.accumulators)
+        tensor_memory.await_signal(pipelines.sums.free, last.slot, last.phase)
+        tensor_memory.free(memory, tile.columns(self.encoding))
+
+    def _instruction_for(self, tokens_left: Int32) -> Int32:
+        """An MMA takes time in proportion to its tokens, so a ragged tile asks for no idle rounds."""
+        one_round, two_rounds = self.instruction, replace(self.instruction, n=2 * ROUND_TOKENS)
+        further_rounds = ptx.quotient(cutlass.min(tokens_left, self.tile.tokens) - 1, ROUND_TOKENS)
+        return one_round.encode() + further_rounds * (two_rounds.encode() - one_round.encode())
+
+    def _multiply_stage(self, sums: Int32, a: Int32, x: Int32, shape: Int32, add: Boolean) -> None:
+        high, low = divmod(self.x_tile.descriptor().encode(), 2**32)
+        start = low + make_smem_desc_start_addr(x)
+        for step, offset in enumerate(self.x_tile.k_steps):
+            b, adds = (start + offset, ptx.bits(high)), add if step == 0 else Boolean(True)
+            tensor_memory.multiply(self.instruction.opcode, sums, a + step * _STEP_COLUMNS, b, shape, adds)

@@ -1,0 +1,258 @@
+"""The `wgmma` mainloop, for sm_90a.
+
+Two producer warps fill a ring of stages by TMA, one with packed weights and one with activations,
+so that weights can arrive before the previous kernel has ended. Consumer warpgroups decode into
+registers while their last MMAs still run. Blocks are persistent, or share one tile's K in a cluster.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Int32
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass.utils import hopper_helpers
+
+from cute_lowbit.device import pdl
+from cute_lowbit.device.memory import shared_base
+from cute_lowbit.gemm.common.epilogue import EpilogueSmem
+from cute_lowbit.gemm.common.kernel import Gemm
+from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
+from cute_lowbit.gemm.common.scheduler import TileScheduler
+from cute_lowbit.gemm.common.smem import (
+    STEP_BYTES,
+)
+from cute_lowbit.gemm.common.split_k import PartialSums, SplitK
+from cute_lowbit.gemm.common.tma import Maps, TmaProducer
+from cute_lowbit.gemm.spec import Encoding, Placement, Problem
+from cute_lowbit.gemm.wgmma.config import PRODUCER_REGISTERS, WgmmaTile
+from cute_lowbit.gemm.wgmma.epilogue import Consumer, WgmmaEpilogue
+from cute_lowbit.runtime.hardware import (
+    LARGEST_SHARED_BYTES,
+    REGISTER_FILE,
+    WARP,
+    WARPGROUP,
+    smem_for_occupancy,
+)
+
+_TABLE_BARRIER = 8
+_BATCH_STEPS, _STEPS_AHEAD = 2, 4
+
+
+class WgmmaGemm(Gemm):
+    def __init__(self, encoding: Encoding, tile: WgmmaTile) -> None:
+        super().__init__(encoding, tile)
+        self.tma = TmaProducer(self)
+        self.epilogue = WgmmaEpilogue(self)
+        self.split_k = SplitK(self)
+        self.consumer_threads = WARPGROUP * tile.warpgroups
+        self.reads_ahead, self.in_flight = tile.reads_ahead(encoding), tile.batches_in_flight(encoding)
+        self.shared_bytes = tile.shared_bytes(encoding)
+        # Large accumulators need the producers' registers, which only a whole warpgroup can give up.
+        even_share = REGISTER_FILE // (self.consumer_threads + WARPGROUP)
+        self.moves_registers = tile.warpgroups > 1 and tile.registers_needed(encoding) > even_share - 24
+        self.consumer_registers = tile.most_registers()
+        self.threads = self.consumer_threads + (WARPGROUP if self.moves_registers else 2 * WARP)
+
+    @cute.jit
+    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
+        tile = self.tile
+        k_major = OperandMajorMode.K
+        mma = hopper_helpers.make_trivial_tiled_mma(
+            self.operand,
+            self.operand,
+            k_major,
+            k_major,
+            self.sum_type,
+            (1, 1, 1),
+            (64, tile.tokens),
+            warpgroup.OperandSource.RMEM,
+        )
+        resident_blocks = placement.sm_count * tile.blocks_per_sm(self.encoding)
+        # A ragged last tile would take as long as a whole one, and its padding longer.
+        scheduler = TileScheduler.over(self, problem, resident_blocks, overlap=True)
+        blocks, shared_bytes = scheduler.workers * tile.split_k, Int32(self.shared_bytes)
+        # With room for two, blocks would double up on some SMs while others stand idle.
+        if blocks <= self.tile.usable_sms(placement.sm_count):
+            shared_bytes = Int32(max(self.shared_bytes, smem_for_occupancy(LARGEST_SHARED_BYTES, 1)))
+        self.kernel(problem, scheduler, self.tma.describe(problem), mma).launch(
+            grid=[blocks],
+            block=[self.threads],
+            cluster=[tile.split_k, 1, 1] if tile.split_k > 1 else None,
+            smem=shared_bytes,
+            stream=stream,
+            min_blocks_per_mp=tile.blocks_per_sm(self.encoding),
+            **pdl.launch_options(placement.pdl),
+        )
+
+    @cute.kernel
+    def kernel(self, problem: Problem, scheduler: TileScheduler, maps: Maps, mma: cute.TiledMma) -> None:
+        tile = self.tile
+        thread = Int32(cute.arch.thread_idx()[0])
+        warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
+        pipeline, partial_sums, me = self._divide_shared_memory(thread, warp >> 2)
+        # A step of unknown sign would have every loop over tiles compiled for both directions.
+        scheduler = scheduler._replace(workers=cutlass.max(scheduler.workers, 1))
+
+        pdl.launch_dependents()
+        if warp == 0:
+            self.tma.set_up(pipeline, maps, fillers=2, releases=4 * tile.warpgroups)
+        if cutlass.const_expr(tile.split_k > 1):
+            self.split_k.set_up(partial_sums, thread)
+        cute.arch.sync_threads()
+        if cutlass.const_expr(tile.split_k > 1):
+            self.split_k.open(partial_sums, thread)
+
+        if warp >= 4 * tile.warpgroups:
+            if cutlass.const_expr(self.moves_registers):
+                cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            self.tma.produce(warp - 4 * tile.warpgroups, problem, scheduler, pipeline, maps)
+        else:
+            if cutlass.const_expr(self.moves_registers):
+                cute.arch.setmaxregister_increase(self.consumer_registers)
+            self._consume(problem, scheduler, pipeline, partial_sums, mma, me)
+
+    def _divide_shared_memory(self, thread: Int32, group: Int32) -> tuple[Pipeline, PartialSums, Consumer]:
+        tile = self.tile
+        # Or the assembler would work the base out anew, slowly, at every stage.
+        at = tile.regions(self.encoding).at(Int32(cute.arch.make_warp_uniform(shared_base())))
+        smem = EpilogueSmem(
+            at["staging"] + group * tile.staging_bytes(), at["scale_buffer"] + group * tile.scale_bytes()
+        )
+        pipeline = Pipeline.at(at["x"], at["weights"], at["barriers"], tile.stages)
+        return (
+            pipeline,
+            PartialSums(at["partial_sums"], at["split_k_barrier"]),
+            Consumer(thread & 127, group, smem),
+        )
+
+    @cute.jit
+    def _consume(
+        self,
+        problem: Problem,
+        scheduler: TileScheduler,
+        pipeline: Pipeline,
+        partial_sums: PartialSums,
+        mma: cute.TiledMma,
+        me: Consumer,
+    ) -> None:
+        tile, epilogue = self.tile, self.epilogue
+        if problem.weights_static == 0:
+            pdl.wait()
+        corner = self._corner(scheduler, TileScheduler.first(self), me)
+        features = epilogue.fetch_features(problem, me.thread, corner[1])
+        thread = me.group * WARPGROUP + me.thread
+        if cutlass.const_expr(self.encoding.table_bytes > 0):
+            self.decoder.fill_table(shared_base(), problem.table, thread, self.consumer_threads)
+            cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=self.consumer_threads)
+        pdl.wait()
+        fetched = (epilogue.fetch_tokens(problem, me.thread, corner[0]), features)
+
+        state = PipelineState.start()
+        if cutlass.const_expr(tile.split_k > 1):
+            fits = epilogue.prepare(problem, fetched, me)
+            [sums], _ = self._multiply(TileScheduler.k_range(scheduler, self), pipeline, state, mma, me)
+            share = self.split_k.add_up(partial_sums, thread, sums)
+            end = cutlass.min(problem.m, corner[0] + self.split_k.own_tokens())
+            epilogue.finish(problem._replace(m=end), fits, [share], corner, me)
+        else:
+            for index in cutlass.range(
+                TileScheduler.first(self), scheduler.tiles, scheduler.workers, unroll=1
+            ):
+                fits = self.epilogue.prepare(problem, fetched, me)
+                following = corner
+                # Ahead of the MMAs, so that nothing comes between them and their results' way out.
+                if index + scheduler.workers < scheduler.tiles:
+                    following = self._corner(scheduler, index + scheduler.workers, me)
+                    fetched = self.epilogue.fetch(problem, me.thread, *following)
+                rows, state = self._multiply(TileScheduler.k_range(scheduler, self), pipeline, state, mma, me)
+                self.epilogue.finish(problem, fits, rows, corner, me)
+                corner = following
+
+    def _corner(self, scheduler: TileScheduler, index: Int32, me: Consumer) -> tuple[Int32, Int32]:
+        """Of the outputs that this warpgroup stores."""
+        token, feature = scheduler.corner(self, index)
+        return token + TileScheduler.rank(
+            self
+        ) * self.tile.share, feature + me.group * self.tile.group_features
+
+    @cute.jit
+    def _multiply(
+        self, k_range: tuple, pipeline: Pipeline, state: PipelineState, mma: cute.TiledMma, me: Consumer
+    ) -> tuple:
+        """A tile's sums, as [16 features][8 tokens][4 sums], and the cursor after it."""
+        tile = self.tile
+        shape = mma.partition_shape_C((64, tile.tokens))
+        sums = [cute.make_rmem_tensor(shape, self.sum_type) for _ in range(tile.row_tiles)]
+        for row in cutlass.range_constexpr(len(sums)):
+            sums[row].fill(0)
+        mma.set(warpgroup.Field.ACCUMULATE, True)
+        x_tiles = mma.make_fragment_B(mma.get_slice(0).partition_B(self.tma.x_stages(pipeline)))
+        previous, ready = Int32(-1), []
+        if cutlass.const_expr(self.reads_ahead):
+            ready = self._load(pipeline, state, 0, me)
+        for stage in cutlass.range(k_range[0], k_range[1], unroll=1):
+            following = PipelineState.after(state, self.tile.stages)
+            # The last stage reads itself again, rather than wait for one that may never come.
+            ahead = PipelineState.unless(following, stage + 1 == k_range[1], state)
+            ready = self._multiply_stage(sums, x_tiles, pipeline, (previous, state, ahead), ready, mma, me)
+            previous, state = state.slot, following
+        warpgroup.wait_group(0)
+        self._release(pipeline, previous, me)
+        starts = range(0, tile.tokens // 2, 4)
+        return [[[row[start + i] for i in range(4)] for start in starts] for row in sums], state
+
+    def _multiply_stage(
+        self,
+        sums: list,
+        x_tiles: Any,
+        pipeline: Pipeline,
+        stages: tuple[Int32, PipelineState, PipelineState],
+        ready: list,
+        mma: cute.TiledMma,
+        me: Consumer,
+    ) -> list:
+        """Issue a stage in batches, decoding each while those before it are still being multiplied.
+
+        A tile that reads ahead is given its first unit `ready`, and returns that of the next stage.
+        """
+        tile, (previous, state, ahead) = self.tile, stages
+        for unit in range(tile.depth):
+            loaded = ready or self._load(pipeline, state, unit, me)
+            next_unit = (state, unit + 1) if unit + 1 < tile.depth else (ahead, 0)
+            for first in range(0, self.unit_steps, _BATCH_STEPS):
+                steps = range(first, first + _BATCH_STEPS)
+                fragments = [[self._fragment(mma, words, step) for words in loaded] for step in steps]
+                if self.reads_ahead and first == self.unit_steps - _STEPS_AHEAD:
+                    ready = self._load(pipeline, *next_unit, me)
+                warpgroup.fence()
+                for step, rows in zip(steps, fragments, strict=True):
+                    x = cute.append_ones(x_tiles[None, None, unit * self.unit_steps + step, state.slot], 3)
+                    for fragment, row_sums in zip(rows, sums, strict=True):
+                        cute.gemm(mma, row_sums, fragment, x, row_sums)
+                warpgroup.commit_group()
+                warpgroup.wait_group(self.in_flight)
+                if unit == 0 and first == _BATCH_STEPS * (self.in_flight - 1):
+                    self._release(pipeline, previous, me)
+        return ready
+
+    def _load(self, pipeline: Pipeline, state: PipelineState, unit: int, me: Consumer) -> list:
+        """One unit of each row tile. A stage's first unit waits for the stage."""
+        if unit == 0:
+            pipeline.await_full(state)
+        first_row = (4 * me.group + (me.thread >> 5)) * self.tile.row_tiles
+        rows = [first_row + row for row in range(self.tile.row_tiles)]
+        addresses = [self.tma.unit_address(pipeline, state.slot, row, unit) for row in rows]
+        return [self.decoder.load(address, me.thread & 31, shared_base()) for address in addresses]
+
+    def _fragment(self, mma: cute.TiledMma, loaded: Any, step: int) -> cute.Tensor:
+        k = STEP_BYTES * 8 // self.operand.width
+        fragment = mma.make_fragment_A(mma.partition_shape_A((64, k)))
+        words = cute.recast_tensor(fragment, Int32)
+        for index, word in enumerate(self.decoder.fragment(loaded, step)):
+            words[index] = word
+        return fragment
+
+    def _release(self, pipeline: Pipeline, slot: Int32, me: Consumer) -> None:
+        Pipeline.release(pipeline, slot, when=(slot >= 0) & (me.thread & 31 == 0))

@@ -1,0 +1,149 @@
+"""What a format of weights has to do, and weights in one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from cute_lowbit.runtime import checks
+from cute_lowbit.runtime.operation import operation
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, every_plan
+
+Tensors = Mapping[str, Any]
+"""A format's own tensors by name, or buffers that stand for them. All have `weights` and `bias`."""
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """An instance says all of a layer but its tensors: K inputs, N outputs, and how the weights lie."""
+
+    n: int
+    k: int
+
+    OPERANDS: ClassVar[tuple[str, ...]]
+    """The tensors that a product reads, where a layer has them."""
+    SAMPLES: ClassVar[tuple[str, ...]]
+    """Kinds of random layer. `build`, `check` and `bench` know those without a colon by name."""
+    ACTIVATIONS: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.bfloat16)
+    """The dtypes that its kernels take, the usual one first."""
+
+    @classmethod
+    @abstractmethod
+    def pack(cls, *arguments: Any, **keywords: Any) -> "PackedWeights":
+        """Check and repack what `export` and `keywords` give. Nothing may share memory with them."""
+
+    @classmethod
+    @abstractmethod
+    def sample(cls, name: str, n: int, k: int, device: Any) -> "PackedWeights":
+        """Random weights of ordinary size."""
+
+    @abstractmethod
+    def export(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        """New tensors, as the public constructor takes them. It has to work on the meta device."""
+
+    @abstractmethod
+    def keywords(self) -> dict[str, Any]:
+        """The other arguments of `pack`, as plain values."""
+
+    @abstractmethod
+    def dequantize(self, tensors: Tensors) -> torch.Tensor:
+        """The dense [N, K] weights."""
+
+    @abstractmethod
+    def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
+        """The whole layer, for at least one token. Where `choice` has no kernels, its reference."""
+
+    @abstractmethod
+    def columns(self, tensors: Tensors, runs: Sequence[range]) -> "PackedWeights":
+        """The weights that give those outputs, one run after another."""
+
+    @abstractmethod
+    def rows(self, tensors: Tensors, inputs: range, with_bias: bool) -> "PackedWeights":
+        """The weights that take only those inputs."""
+
+    @classmethod
+    def join(cls, parts: Sequence["PackedWeights"]) -> "PackedWeights | None":
+        """Weights that give all their outputs side by side, where the format allows it."""
+        return None
+
+    def output_runs(self) -> list[int]:
+        """The widths along N that a column shard splits one by one."""
+        return [self.n]
+
+    def function_plans(self, choice: Choice, tensors: Tensors) -> Iterable[Plan]:
+        """Those of the format's plain functions, on weights like these."""
+        return ()
+
+
+_BY_KEY: dict[str, tuple[Any, tuple[str, ...]]] = {}
+
+
+class PackedWeights(NamedTuple):
+    format: Any
+    tensors: Tensors
+
+    @property
+    def operands(self) -> dict[str, torch.Tensor]:
+        return {name: held for name in self.format.OPERANDS if (held := self.tensors.get(name)) is not None}
+
+    def key(self) -> str:
+        """Stands for the format and the names of the operands, since an operator takes no objects."""
+        described = (self.format, tuple(self.operands))
+        _BY_KEY[repr(described)] = described
+        return repr(described)
+
+    def buffers(self) -> dict[str, Buffer]:
+        return {name: tensor.to("meta") for name, tensor in self.operands.items()}
+
+    def plan(self, choice: Choice, m: int, dtype: torch.dtype) -> Plan:
+        return self.format.plan(choice, buffer(m, self.format.k, dtype=dtype), dtype, self.buffers())
+
+    def plans(self, choice: Choice, dtype: torch.dtype) -> list[Plan]:
+        """For any M."""
+        return every_plan(lambda choice, m: self.plan(choice, m, dtype), choice)
+
+    def multiply(self, choice: Choice, x: torch.Tensor) -> torch.Tensor:
+        """On that very choice, which may name a tile."""
+        return linear.run_as(choice, x, self.key(), None, *self.operands.values())
+
+
+def from_key(key: str, operands: Sequence[torch.Tensor]) -> PackedWeights:
+    described, names = _BY_KEY[key]
+    return PackedWeights(described, dict(zip(names, operands, strict=True)))
+
+
+def check_input(x: torch.Tensor, key: str, dtype: Any, *operands: torch.Tensor) -> None:
+    checks.tensor("x", x, checks.FLOATS)
+    checks.width("x", x, _BY_KEY[key][0].k)
+    for operand in operands:
+        checks.same_device("the layer", operand, x=x)
+
+
+@operation(check=check_input, returns=1)
+def linear(choice: Choice, x: Buffer, key: str, dtype: torch.dtype | None, *operands: Buffer) -> Plan:
+    """The one operator of every format. `dtype` is the output's, if it is not that of x."""
+    weights, dtype = from_key(key, operands), dtype or x.dtype
+    if not x.numel():
+        return Plan(results=(x.new_empty((*x.shape[:-1], weights.format.n), dtype=dtype),))
+    return weights.format.plan(choice, x, dtype, weights.tensors)
+
+
+def kernel_vector(values: torch.Tensor | None, length: int) -> Any:
+    """A private copy of per-feature floats, padded with zeros, in a dtype that kernels read."""
+    if values is None:
+        return None
+    dtype = values.dtype if values.dtype in checks.FLOATS else torch.float32
+    return torch.nn.functional.pad(values.detach().to(dtype), (0, length - len(values)))
+
+
+def pick(values: torch.Tensor | None, runs: Sequence[range], dim: int = 0) -> Any:
+    return None if values is None else torch.cat([values.narrow(dim, r.start, len(r)) for r in runs], dim)
+
+
+def joined_biases(biases: Sequence[torch.Tensor | None], widths: Sequence[int]) -> torch.Tensor | None:
+    some = next((bias for bias in biases if bias is not None), None)
+    if some is None:
+        return None
+    return torch.cat([some.new_zeros(n) if b is None else b[:n] for b, n in zip(biases, widths, strict=True)])

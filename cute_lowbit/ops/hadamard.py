@@ -1,0 +1,114 @@
+"""Hadamard transforms of tokens, with the scales that go before or after them."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from cute_lowbit.ops import hadamard_matrices
+from cute_lowbit.runtime import checks, settings
+from cute_lowbit.runtime.arguments import Int, Pointer
+from cute_lowbit.runtime.hardware import WARP, ceil_div
+from cute_lowbit.runtime.operation import operation
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call, launch
+from cute_lowbit.runtime.recipe import Recipe
+
+_MAX_THREADS = 704
+_MAX_FOLDS = 16
+_MAX_VALUES = 32
+
+
+class Transform(NamedTuple):
+    """What is computed; see `scaled_hadamard`."""
+
+    width: int
+    order: int
+    inbound: bool
+    x: torch.dtype
+    """Also the output's."""
+    scales: torch.dtype
+    bias: torch.dtype | None
+
+
+class HadamardTile(NamedTuple):
+    """A block makes `columns` outputs in each of the dense factor's rows, with `lanes` threads to a row."""
+
+    columns: int
+    lanes: int
+
+    def threads(self, order: int) -> int:
+        return WARP * ceil_div(order * self.lanes, WARP)
+
+    @property
+    def pitch(self) -> int:
+        """Bytes per row in shared memory. Eight words of padding spread an MMA's operand over all banks."""
+        return 4 * (self.columns + 8)
+
+
+class Arguments(NamedTuple):
+    x: Pointer
+    signs: Pointer
+    scales: Pointer
+    bias: Pointer
+    gain: Pointer
+    out: Pointer
+    runs: Int
+    runs_per_token: Int
+    pdl: Int
+
+
+def _lanes(order: int, most: int) -> int:
+    """The largest power of two up to `most` that keeps a block within its threads."""
+    return min(most, 1 << (_MAX_THREADS // order).bit_length() - 1)
+
+
+def wide_tile(order: int, width: int) -> HadamardTile:
+    """For many tokens: few blocks to a token, since each reads all of it, and few shuffles."""
+    lanes = _lanes(order, 16)
+    columns = min(width // order, lanes * _MAX_VALUES)
+    return HadamardTile(columns, min(lanes, max(columns // _MAX_VALUES, min(columns // 4, 8), 1)))
+
+
+def spread_tile(order: int, width: int) -> HadamardTile:
+    """For few tokens: many blocks to a token, with little to do but read it."""
+    lanes, length = _lanes(order, 16), width // order
+    columns = min(length, max(4 * lanes, length // _MAX_FOLDS), lanes * _MAX_VALUES)
+    return HadamardTile(columns, max(min(lanes, columns // 4), 1))
+
+
+def _reference(
+    x: Any, signs: Any, scales: Any, bias: Any, gain: Any, width: int, inbound: bool
+) -> torch.Tensor:
+    if inbound:
+        return (hadamard_matrices.transform(x.float() * scales, signs, width) * gain).to(x.dtype)
+    result = hadamard_matrices.transform(x.float(), signs, width) / gain * scales
+    return (result if bias is None else result + bias).to(x.dtype)
+
+
+@operation(returns=1)
+def scaled_hadamard(
+    choice: Choice,
+    x: Buffer,
+    signs: Buffer,
+    scales: Buffer,
+    bias: Buffer | None,
+    gain: Buffer,
+    width: int,
+    inbound: bool,
+) -> Plan:
+    """`U(x * scales) * gain` if `inbound`, and else `U(x) / gain * scales + bias`, worked in fp32.
+
+    U acts on each run of `width`. All tensors but x are static.
+    """
+    device, out, static = choice.for_kernels, x.new_empty(x.shape), (signs, scales, bias, gain)
+    if not x.numel():
+        return Plan(results=(out,))
+    if device is None:
+        return call(_reference, (x, *static, width, inbound), out)
+    checks.half_operand(x)
+    order, runs = len(signs), x.numel() // width
+    tile = spread_tile(order, width)
+    if runs * width // (order * tile.columns) > 2 * device.sm_count:
+        tile = wide_tile(order, width)
+    transform = Transform(width, order, inbound, x.dtype, scales.dtype, None if bias is None else bias.dtype)
+    arguments = Arguments(x, *static, out, runs, x.shape[-1] // width, settings.switches.pdl)
+    return launch(Recipe(f"{__name__}_kernel.Hadamard", (transform, tile)), arguments, out, static=static)

@@ -1,0 +1,1 @@
+"""Eight truth values to a byte, as NumPy and FlashInfer have it."""

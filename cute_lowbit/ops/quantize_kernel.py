@@ -1,0 +1,118 @@
+"""The per-token int8 quantiser."""
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64
+
+from cute_lowbit.device import dtypes, pdl, ptx
+from cute_lowbit.device.memory import shared_base
+from cute_lowbit.ops.quantize import MIN_AMAX, Arguments
+from cute_lowbit.runtime.hardware import WARP
+
+_THREADS = 256
+_LOADS_IN_FLIGHT = 4
+
+
+class Quantize:
+    """A block per token. Rows are multiples of 16 bytes; each step is rounded to `work_dtype`."""
+
+    def __init__(self, dtype: torch.dtype, work_dtype: torch.dtype) -> None:
+        self.dtype, self.work_dtype = dtypes.OF[dtype], dtypes.OF[work_dtype]
+        self.per_load = 16 // dtype.itemsize
+
+    @cute.jit
+    def __call__(self, arguments: Arguments, stream: CUstream) -> None:
+        self.kernel(arguments.x, arguments.codes, arguments.scales, arguments.k // self.per_load).launch(
+            grid=[arguments.m],
+            block=[_THREADS],
+            smem=4 * _THREADS // WARP,
+            stream=stream,
+            **pdl.launch_options(arguments.pdl),
+        )
+
+    @cute.kernel
+    def kernel(self, x: Int64, codes: Int64, scales: Int64, loads: Int32) -> None:
+        thread = Int32(cute.arch.thread_idx()[0])
+        token = Int64(cute.arch.block_idx()[0])
+        x = x + token * Int64(loads) * 16
+        codes = codes + token * Int64(loads) * self.per_load
+        span = _THREADS * _LOADS_IN_FLIGHT
+        pdl.launch_dependents()
+        pdl.wait()
+
+        # The first span, which is all of most rows, stays in registers; the rest is read twice.
+        head = self._load(x, thread, loads)
+        largest = self._largest(head, Int32(0))
+        for first in cutlass.range(thread + span, loads, span, unroll=1):
+            largest = self._largest(self._load(x, first, loads), largest)
+        scale = self._scale(self._largest_in_block(largest, thread))
+
+        self._store_codes(codes, head, scale, thread, loads)
+        for first in cutlass.range(thread + span, loads, span, unroll=1):
+            self._store_codes(codes, self._load(x, first, loads), scale, first, loads)
+        if cutlass.const_expr(self.work_dtype is Float32):
+            ptx.store("global", scales + token * 4, [scale], when=thread == 0)
+        else:
+            narrow = ptx.pack_pair(self.work_dtype, scale, scale)
+            ptx.store_narrow("global", scales + token * 2, narrow, 16, when=thread == 0)
+
+    def _load(self, x: Int64, first: Int32, loads: Int32) -> list[list[Int32]]:
+        indices = [first + i * _THREADS for i in range(_LOADS_IN_FLIGHT)]
+        return [ptx.load("global", x + Int64(index) * 16, 4, when=index < loads) for index in indices]
+
+    def _largest(self, loaded: list[list[Int32]], largest: Int32) -> Int32:
+        """The bits of the largest magnitude. As integers they sort alike, with NaN above infinity."""
+        words = [word for vector in loaded for word in vector]
+        if self.dtype is not Float32:
+            pair = words[0]
+            for word in words[1:]:
+                pair = self._larger_halves(pair, word)
+            words = [ptx.bitcast(value, Int32) for value in dtypes.to_floats(self.dtype, [pair])]
+        for word in words:
+            largest = cutlass.max(largest, word & 0x7FFFFFFF)
+        return largest
+
+    def _larger_halves(self, first: Int32, second: Int32) -> Int32:
+        opcode = f"max.NaN.{ptx.FLOAT_SUFFIX[self.dtype]}x2"
+        return ptx.compute(opcode, Int32, first & 0x7FFF7FFF, second & 0x7FFF7FFF)
+
+    def _largest_in_block(self, largest: Int32, thread: Int32) -> Float32:
+        largest = ptx.emit("redux.sync.max.s32 $0, $1, 0xffffffff", [Int32], largest)[0]
+        ptx.store("shared", shared_base() + 4 * (thread >> 5), [largest], when=thread & 31 == 0)
+        cute.arch.sync_threads()
+        for offset in range(0, 4 * _THREADS // WARP, 16):
+            largest = cutlass.max(largest, *ptx.load("shared", shared_base() + offset, 4))
+        return ptx.bitcast(largest, Float32)
+
+    def _round(self, values: list[Float32]) -> list[Float32]:
+        """Round an even number of values to the working type."""
+        if self.work_dtype is Float32:
+            return values
+        pairs = [ptx.pack_pair(self.work_dtype, *values[i : i + 2]) for i in range(0, len(values), 2)]
+        return [value for pair in pairs for value in ptx.unpack_pair(self.work_dtype, pair)]
+
+    def _scale(self, amax: Float32) -> Float32:
+        amax = self._round([ptx.compute("max.NaN.f32", Float32, amax, Float32(MIN_AMAX))] * 2)[0]
+        reciprocal = self._round([ptx.compute("rcp.rn.f32", Float32, amax)] * 2)[0]
+        return self._round([reciprocal * 127] * 2)[0]
+
+    @cute.jit
+    def _store_codes(self, codes: Int64, loaded: list, scale: Float32, first: Int32, loads: Int32) -> None:
+        for i in cutlass.range_constexpr(_LOADS_IN_FLIGHT):
+            index = first + i * _THREADS
+            if index < loads:
+                ptx.store("global", codes + Int64(index) * self.per_load, self._codes(loaded[i], scale))
+
+    def _codes(self, words: list[Int32], scale: Float32) -> list[Int32]:
+        """Both conversions saturate, and NaN becomes 0."""
+        products = self._round([value * scale for value in dtypes.to_floats(self.dtype, words)])
+        whole = [ptx.compute("cvt.rni.s32.f32", Int32, product) for product in products]
+        pack = "cvt.pack.sat.s8.s32.b32"
+        return [
+            ptx.compute(
+                pack, Int32, whole[i + 1], whole[i], ptx.compute(pack, Int32, whole[i + 3], whole[i + 2], 0)
+            )
+            for i in range(0, len(whole), 4)
+        ]

@@ -1,0 +1,135 @@
+"""The kernel has no race, and the two checkers notice the loss of any wait or fence.
+
+Rings of two stages keep these runs short. The code is the same at every length.
+"""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from cute_lowbit import simulate
+from cute_lowbit.gemm import select
+from cute_lowbit.gemm.arguments import Operands, Scales
+from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS
+from cute_lowbit.gemm.tcgen05.config import Tcgen05Tile
+from cute_lowbit.runtime.arguments import flatten
+from cute_lowbit.runtime.launch import entry_point
+from cute_lowbit.sim import SimulationError
+from cute_lowbit.sim.simulation import SCHEDULES
+from tests.gemm.tcgen05.cases import BITNET, COMPUTED_QTIP, GPTQ, QTIP, Format, simulating
+from tests.support import racecheck
+from tests.support.machines import sampled
+from tests.support.racecheck import assert_race_free, without_line
+
+WAIT_OR_FENCE = re.compile(
+    r"^\s*(mbarrier\.try_wait|bar\.|barrier\.(?!cluster\.arrive)|\S*fence|tcgen05\.wait|griddepcontrol\.wait)"
+)
+ORDERING_RULES = {"race", "release", "tcgen05-fence", "mbarrier-init-fence", "dependent-launch", "exit"}
+PROTOCOL_RULES = {"mbarrier", "mbarrier-phase", "barrier", "poison"}
+LAST_ROW = 511 * 64
+"""The mask that takes a row of QTIP's table from a hash."""
+
+
+class Kernel(NamedTuple):
+    form: Format
+    split: int
+
+    def __str__(self):
+        return f"{self.form}-{'split' if self.split > 1 else 'persistent'}"
+
+    @property
+    def tile(self):
+        return Tcgen05Tile(tokens=64, decoders=2, depth=1, stages=2, split_k=self.split)
+
+    def launch(self, m, row_blocks, stages, dtype=None):
+        """Captured on one SM, with `stages` for each block. The previous kernel may be using any tensor."""
+        encoding, tile = self.form.encoding, self.tile
+        n, units = (row_blocks - 1) * tile.features + UNIT_ROWS, stages * tile.split_k
+        x = torch.zeros(m, units * UNIT_K, dtype=encoding.operand)
+        weights = torch.zeros(n // UNIT_ROWS, units * encoding.unit_bytes, dtype=torch.uint8)
+        out = torch.empty(m, n, dtype=dtype or self.output_dtypes[0])
+        table = torch.zeros(512, 2).half() if encoding.table_bytes else None
+        scales = Scales(torch.ones(m), torch.ones(1), n) if encoding.is_integer else None
+        operands = Operands(x, weights, out, torch.zeros(n), table, scales, weights_static=False)
+        device = self.form.device(1)
+        entry, _ = entry_point(select.recipe(encoding, tile), device)
+        with simulating(self.form.target, sm_count=1) as run:
+            entry(*(0 if each is None else each for each in flatten(operands.arguments(device))), None)
+        return replace(run.launches[0], unsettled=run.launches[0].tensors)
+
+    @property
+    def output_dtypes(self):
+        """One for each of the epilogue's ways out."""
+        operand = self.form.encoding.operand
+        return [*([torch.bfloat16, torch.float16] if operand == torch.int8 else [operand]), torch.float32]
+
+    def objection(self, launches):
+        """The first rule that the simulator finds broken."""
+        for schedule in SCHEDULES:
+            for launch in launches:
+                try:
+                    with simulate(self.form.target, schedule) as run:
+                        run.execute(launch)
+                except SimulationError as error:
+                    return error.rule
+        return None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "m", "row_blocks", "stages", "dtype"),
+    sampled(
+        [
+            (Kernel(BITNET, 1), 1, 5, 1, torch.float32),
+            (Kernel(BITNET, 1), 33, 1, 2, torch.bfloat16),
+            (Kernel(BITNET, 2), 2, 1, 3, torch.bfloat16),
+            (Kernel(GPTQ, 1), 1, 3, 1, torch.float16),
+            (Kernel(COMPUTED_QTIP, 1), 1, 1, 3, torch.bfloat16),
+        ],
+        lambda kernel, *_: kernel.form is GPTQ,
+    ),
+    ids=str,
+)
+def test_sentryward_finds_no_race(kernel, m, row_blocks, stages, dtype):
+    assert_race_free(kernel.launch(m, row_blocks, stages, dtype))
+
+
+@pytest.mark.exhaustive
+def test_sentryward_finds_no_race_around_a_shared_table():
+    """It can't follow an address that depends on data, so every look-up is pinned to the last row."""
+    launch = Kernel(QTIP, 1).launch(1, 1, 3)
+    [mask] = re.findall(rf"mov\.b32\s+(%r\d+), {LAST_ROW};", launch.ptx)
+    look_up = rf"lop3\.b32 (%r\d+), %r\d+, {mask}, (%r\d+), 0x6a;"
+    ptx, look_ups = re.subn(look_up, rf"or.b32 \1, {mask}, \2;", launch.ptx)
+    assert look_ups == 32
+    assert_race_free(replace(launch, ptx=ptx))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    sampled(zip([Kernel(BITNET, 1), Kernel(BITNET, 2), Kernel(QTIP, 1)]), lambda kernel: kernel.split > 1),
+    ids=str,
+)
+def test_deleting_any_wait_or_fence_is_caught(kernel):
+    row_blocks, stages = (1, 3) if kernel.split > 1 else (3, 1)
+    launches = [kernel.launch(32, row_blocks, stages, dtype) for dtype in kernel.output_dtypes]
+    assert kernel.objection(launches) is None
+    ptx, smallest = launches[0].ptx, kernel.launch(1, 1, 1)
+    sites = {number: line.strip() for number, line in enumerate(ptx.split("\n")) if WAIT_OR_FENCE.match(line)}
+    assert len(sites) >= 25
+
+    missed = []
+    for number, line in sites.items():
+        broken = without_line(ptx, number)
+        if line.startswith("bar.warp.sync"):
+            # The simulator runs a warp's lanes together, and sentryward does not.
+            verdict = next(racecheck.reports(replace(smallest, ptx=broken)))["result"]
+            caught = verdict in ("potential_race", "invalid_lifecycle")
+        else:
+            verdict = kernel.objection([replace(launch, ptx=broken) for launch in launches])
+            caught = verdict in ORDERING_RULES | PROTOCOL_RULES
+        if not caught:
+            missed.append((number + 1, line, verdict))
+    assert missed == []
