@@ -21,18 +21,16 @@ _TABULATED_OPS = (
 _SPEEDUPS = (
     "The best peer's time over ours in the same run: the geometric mean over shapes (and the worst shape)."
 )
+_MODELS = "The same on the layers of Qwen2.5-7B and Llama-2-13B."
+_OVERHEADS = "What each variant costs: its time over that of our plain product (and the worst shape)."
 
 
 def ratios(record: Record) -> str:
     """Every summary that the record has the cells for."""
     sections = {
         _SPEEDUPS: tables.speedups(record, {op.title: op.cells() for op in OPS.values()}),
-        "The same on the layers of Qwen2.5-7B and Llama-2-13B.": tables.speedups(
-            record, {op.title: op.model_cells() for op in OPS.values()}
-        ),
-        "What each variant costs: its time over that of our plain product (and the worst shape).": tables.overheads(
-            record, OPS.values()
-        ),
+        _MODELS: tables.speedups(record, {op.title: op.model_cells() for op in OPS.values()}),
+        _OVERHEADS: tables.overheads(record, OPS.values()),
     }
     parts = [f"{caption}\n\n{table}" for caption, table in sections.items() if table]
     return "\n\n".join([*parts, *_missing_peers(record)])

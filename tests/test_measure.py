@@ -273,7 +273,9 @@ def test_compare_shows_gpus_side_by_side(tmp_path, capsys):
 
 
 def test_report_rewrites_only_what_lies_between_the_markers(tmp_path):
-    record_of().merge_into(tmp_path)
+    record = record_of()
+    record.cells |= {cell._replace(op="w2a8_forward"): results for cell, results in record.cells.items()}
+    record.merge_into(tmp_path)
     (tmp_path / "docs").mkdir()
     for name in ("README.md", "docs/benchmarks.md"):
         (tmp_path / name).write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")

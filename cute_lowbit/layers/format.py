@@ -121,7 +121,7 @@ def check_input(x: torch.Tensor, key: str, dtype: Any, *operands: torch.Tensor) 
         checks.same_device("the layer", operand, x=x)
 
 
-@operation(check=check_input, returns=1)
+@operation(check=check_input, hint=lambda x, key, *_: (key, x.numel()), returns=1)
 def linear(choice: Choice, x: Buffer, key: str, dtype: torch.dtype | None, *operands: Buffer) -> Plan:
     """The one operator of every format. `dtype` is the output's, if it is not that of x."""
     weights, dtype = from_key(key, operands), dtype or x.dtype

@@ -43,7 +43,7 @@ def _check(x: torch.Tensor, in_fp32: bool) -> None:
         raise ValueError(f"x has shape {list(x.shape)}; wanted [..., K] with K at least 1")
 
 
-@operation(check=_check, returns=2)
+@operation(check=_check, hint=lambda x, _: x.numel(), returns=2)
 def quantize(choice: Choice, x: Buffer, in_fp32: bool) -> Plan:
     """Codes and scales."""
     work, k = work_dtype(x.dtype, in_fp32), x.shape[-1]

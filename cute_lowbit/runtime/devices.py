@@ -52,7 +52,7 @@ def device_for(tensor: torch.Tensor, backend: str) -> Device | None:
     if tensor.is_cuda:
         return gpu(tensor.get_device())
     if tensor.is_cpu and (simulation := sim.active()):
-        return Device(simulation.target, simulation.sm_count, SIMULATED)
+        return Device(*simulation.gpu)
     if backend != "auto":
         raise Unavailable(
             f"backend {backend!r} needs CUDA tensors, or CPU tensors inside cute_lowbit.simulate(); "

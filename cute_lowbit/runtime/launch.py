@@ -36,10 +36,6 @@ def _simulate(host_object: Path, ptx: str, *arguments: Any) -> None:
     simulation.launch(host_object, host_object.stem, ptx, arguments)
 
 
-def allocator(like: torch.Tensor, place: torch.device) -> Callable[[], torch.Tensor]:
-    return partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=place)
-
-
 def host_function(recipe: Recipe, device: Device) -> Callable[..., None]:
     """A library loads without the DSL. Where none can be linked or run, the DSL links in memory."""
     obstacle = _obstacle_to_libraries()

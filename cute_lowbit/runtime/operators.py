@@ -36,20 +36,21 @@ def _refuse_backward(ctx: Any, *upstream: torch.Tensor) -> tuple:
     return tuple(map(gradient, ctx.inputs, ctx.needs_input_grad))
 
 
+def is_observed() -> bool:
+    """A trace would miss a launch, and the tensors of `torch.func` have no memory to give a kernel."""
+    state = torch._C
+    return (
+        state._len_torch_dispatch_stack() > 0
+        or state._is_tracing()
+        or state._are_functorch_transforms_active()
+    )
+
+
 def needs_dispatcher(first: Any, *others: Any) -> bool:
     """Whether someone has to see the operator, or it has to refuse a gradient."""
-    if is_compiling() or type(first) is not torch.Tensor or first.is_meta:
+    if is_compiling() or type(first) is not torch.Tensor or first.is_meta or is_observed():
         return True
-    # A trace would miss the launch, and the tensors of `torch.func` have no memory to give a kernel.
-    state = torch._C
-    if state._len_torch_dispatch_stack() or state._is_tracing() or state._are_functorch_transforms_active():
-        return True
-    if torch.is_grad_enabled():
-        for other in others:
-            if getattr(other, "requires_grad", False):
-                return True
-        return first.requires_grad
-    return False
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (first, *others))
 
 
 def register(

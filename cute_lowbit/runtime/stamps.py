@@ -5,8 +5,6 @@ PyTorch counts the writes to a tensor, bar those through `.data` and those to an
 
 import torch
 
-FENCED = "_fenced"
-
 
 def is_fresh(tensor: torch.Tensor, purpose: str) -> bool:
     """Whether it has changed since `stamp` was last called for that purpose."""
@@ -19,11 +17,14 @@ def stamp(tensor: torch.Tensor, purpose: str) -> None:
         tensor.__dict__[purpose] = (tensor.data_ptr(), tensor._version)
 
 
-def fence(static: list[torch.Tensor]) -> None:
-    """Kernels fetch static tensors while the kernel before them runs, so that one must not write them.
+def fence_if_written(static: list[tuple[torch.Tensor, str]]) -> None:
+    """Kernels fetch static tensors while the kernel before them runs, so that one must not write them."""
+    if any(is_fresh(*each) for each in static):
+        fence(static[0][0].device)
+        for each in static:
+            stamp(*each)
 
-    An ordinary kernel in between starts only when all before it in the stream have finished.
-    """
-    static[0].new_empty(1).fill_(1)
-    for tensor in static:
-        stamp(tensor, FENCED)
+
+def fence(device: torch.device) -> None:
+    """An ordinary kernel starts only when all before it in the stream have finished."""
+    torch.empty(1, device=device).fill_(1)

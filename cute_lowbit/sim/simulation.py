@@ -40,6 +40,10 @@ class Simulation:
         self.waived: set[str] = set()
         self._random = random.Random(seed)
 
+    @property
+    def gpu(self) -> tuple[str, int]:
+        return self.target, self.sm_count
+
     def launch(
         self, object_file: Path, entry: str, ptx: str, args: Sequence[torch.Tensor | int | float | None]
     ) -> None:

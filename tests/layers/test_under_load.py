@@ -8,13 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from cute_lowbit import (
-    bitlinear_fused_int8xint2,
-    pack_int2,
-    packbits,
-    quantize_activations,
-    unpackbits,
-)
+from cute_lowbit import bitlinear_fused_int8xint2, pack_int2, packbits, quantize_activations, unpackbits
 from cute_lowbit.measure import timing
 from cute_lowbit.runtime import settings
 from tests.support import bitnet

@@ -62,11 +62,7 @@ def test_gate(machine, activation, dtype):
 @on(ONE_OF_EACH)
 @pytest.mark.parametrize(
     ("dtype", "width", "batch", "position", "sm_count"),
-    [
-        (torch.float16, 16, 1, 0, 132),
-        (torch.float16, 16, 1, 530, 132),
-        (torch.bfloat16, 128, 2, 70, 1),
-    ],
+    [(torch.float16, 16, 1, 0, 132), (torch.float16, 16, 1, 530, 132), (torch.bfloat16, 128, 2, 70, 1)],
     ids=str,
 )
 def test_attention(machine, dtype, width, batch, position, sm_count):

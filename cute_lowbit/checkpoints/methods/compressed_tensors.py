@@ -12,11 +12,7 @@ from cute_lowbit.formats.gptq.fields import BITS, group_count, word_count, write
 
 _FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
 _FLOAT_FORMATS = {"nvfp4": "NVFP4", "mxfp4": "MXFP4", "mxfp8": "MXFP8", "float": "FP8"}
-_PRESETS = {
-    "W4A16": Scheme(4, 128, True),
-    "W4A16_ASYM": Scheme(4, 128, False),
-    "W8A16": Scheme(8, -1, True),
-}
+_PRESETS = {"W4A16": Scheme(4, 128, True), "W4A16_ASYM": Scheme(4, 128, False), "W8A16": Scheme(8, -1, True)}
 _OF_THE_MODEL = {"quant_method", "format", "config_groups", "sparsity_config"}
 _OF_WEIGHTS = {"num_bits", "type", "strategy", "group_size", "symmetric", "actorder"}
 # They record how the weights were made, or what the tensors show by themselves.

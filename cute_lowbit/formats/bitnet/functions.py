@@ -79,7 +79,9 @@ def _check(a: torch.Tensor, packed: torch.Tensor, s: torch.Tensor, ws: torch.Ten
     _scale_map(ws, n, segments)
 
 
-@operation(check=_check, returns=1, unaligned=["s", "ws"])
+@operation(
+    check=_check, hint=lambda a, packed, *_: (a.numel(), packed.numel()), returns=1, unaligned=["s", "ws"]
+)
 def int8xint2(
     choice: Choice, a: Buffer, packed: Buffer, s: Buffer, ws: Buffer, segments: Sequence[int] | None
 ) -> Plan:

@@ -23,7 +23,7 @@ def _check(a: torch.Tensor, s: torch.Tensor, key: str, dtype: Any, *operands: to
     check_activations(a, s, from_key(key, operands).format.k, operands[0])
 
 
-@operation(check=_check, returns=1, unaligned=["s"])
+@operation(check=_check, hint=lambda a, s, key, *_: (key, a.numel()), returns=1, unaligned=["s"])
 def bitnet_matmul(
     choice: Choice, a: Buffer, s: Buffer, key: str, dtype: torch.dtype, *operands: Buffer
 ) -> Plan:

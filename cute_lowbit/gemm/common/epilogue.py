@@ -14,9 +14,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from cute_lowbit.device import ptx
 from cute_lowbit.gemm.common.kernel import Gemm
-from cute_lowbit.gemm.common.smem import (
-    staging_pitch,
-)
+from cute_lowbit.gemm.common.smem import staging_pitch
 from cute_lowbit.gemm.spec import ABSENT, BF16, FP16, FP32, UNIT_ROWS, Problem, dtype_of
 from cute_lowbit.runtime.hardware import ceil_div
 

@@ -10,10 +10,7 @@ from cutlass import Int32
 
 from cute_lowbit.device import dtypes
 from cute_lowbit.gemm.common.decoder import Decoder
-from cute_lowbit.gemm.common.smem import (
-    STEP_BYTES,
-    unit_x_bytes,
-)
+from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
 from cute_lowbit.gemm.spec import Arguments, Encoding, Placement, Problem
 
 

@@ -14,14 +14,9 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cute_lowbit.device import ptx
 from cute_lowbit.gemm.common.epilogue import Epilogue, short_quotient
 from cute_lowbit.gemm.common.kernel import Gemm
-from cute_lowbit.gemm.common.smem import (
-    round_pitch,
-)
+from cute_lowbit.gemm.common.smem import round_pitch
 from cute_lowbit.gemm.spec import BF16, FP16, UNIT_ROWS, Problem, dtype_of
-from cute_lowbit.runtime.hardware import (
-    WARP,
-    WARPGROUP,
-)
+from cute_lowbit.runtime.hardware import WARP, WARPGROUP
 
 _STORE_BYTES = 16
 _CODES = {cutlass.BFloat16: BF16, cutlass.Float16: FP16}

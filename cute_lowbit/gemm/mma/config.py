@@ -11,9 +11,7 @@ from cute_lowbit.gemm.common.smem import (
     whole_lines,
 )
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
-from cute_lowbit.runtime.hardware import (
-    WARP,
-)
+from cute_lowbit.runtime.hardware import WARP
 
 
 class MmaTile(NamedTuple):

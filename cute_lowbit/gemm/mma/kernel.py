@@ -23,10 +23,7 @@ from cute_lowbit.device.barriers import barrier_at
 from cute_lowbit.device.memory import shared_base
 from cute_lowbit.gemm.common.epilogue import Epilogue
 from cute_lowbit.gemm.common.kernel import Gemm
-from cute_lowbit.gemm.common.smem import (
-    STEP_BYTES,
-    SWIZZLE_BYTES,
-)
+from cute_lowbit.gemm.common.smem import STEP_BYTES, SWIZZLE_BYTES
 from cute_lowbit.gemm.mma.config import MmaTile
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, Encoding, Placement, Problem
 from cute_lowbit.runtime.hardware import WARP, ceil_div

@@ -2,13 +2,7 @@
 
 from typing import NamedTuple
 
-from cute_lowbit.gemm.common.smem import (
-    Regions,
-    round_bytes,
-    scale_buffer_bytes,
-    staging_pitch,
-    unit_x_bytes,
-)
+from cute_lowbit.gemm.common.smem import Regions, round_bytes, scale_buffer_bytes, staging_pitch, unit_x_bytes
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
 from cute_lowbit.runtime.hardware import LARGEST_SHARED_BYTES, shared_room
 

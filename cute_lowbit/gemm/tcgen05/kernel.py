@@ -25,17 +25,12 @@ from cute_lowbit.gemm.common.epilogue import EpilogueSmem
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
 from cute_lowbit.gemm.common.scheduler import TileScheduler
-from cute_lowbit.gemm.common.smem import (
-    STEP_BYTES,
-)
+from cute_lowbit.gemm.common.smem import STEP_BYTES
 from cute_lowbit.gemm.common.tma import Maps, TmaProducer
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding, Placement, Problem
 from cute_lowbit.gemm.tcgen05.config import CELL_BYTES, LANES, ROUND_TOKENS, Tcgen05Tile
 from cute_lowbit.gemm.tcgen05.epilogue import TensorMemoryEpilogue
-from cute_lowbit.runtime.hardware import (
-    WARP,
-    WARPGROUP,
-)
+from cute_lowbit.runtime.hardware import WARP, WARPGROUP
 from descriptors import InstrDescriptor, Tile, make_smem_desc_start_addr
 
 _KINDS = {cutlass.Int8: ("i8", "s8"), cutlass.Float16: ("f16", "f16"), cutlass.BFloat16: ("f16", "bf16")}

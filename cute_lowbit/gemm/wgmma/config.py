@@ -11,13 +11,7 @@ from cute_lowbit.gemm.common.smem import (
     whole_lines,
 )
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
-from cute_lowbit.runtime.hardware import (
-    LARGEST_SHARED_BYTES,
-    REGISTER_FILE,
-    WARPGROUP,
-    ceil_div,
-    shared_room,
-)
+from cute_lowbit.runtime.hardware import LARGEST_SHARED_BYTES, REGISTER_FILE, WARPGROUP, ceil_div, shared_room
 
 PRODUCER_REGISTERS = 24
 

@@ -20,9 +20,7 @@ from cute_lowbit.gemm.common.epilogue import EpilogueSmem
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
 from cute_lowbit.gemm.common.scheduler import TileScheduler
-from cute_lowbit.gemm.common.smem import (
-    STEP_BYTES,
-)
+from cute_lowbit.gemm.common.smem import STEP_BYTES
 from cute_lowbit.gemm.common.split_k import PartialSums, SplitK
 from cute_lowbit.gemm.common.tma import Maps, TmaProducer
 from cute_lowbit.gemm.spec import Encoding, Placement, Problem

@@ -171,11 +171,7 @@ def _atomic(instruction: Instruction) -> Step:
         space, addresses = location.resolve(warp, mask)
         if space != "global":
             raise unsupported(f"atomics on {space} memory")
-        memory, sources, previous = (
-            warp.memory,
-            [read(warp, mask) for read in readers],
-            np.zeros(32, dtype),
-        )
+        memory, sources, previous = (warp.memory, [read(warp, mask) for read in readers], np.zeros(32, dtype))
         for lane, address in zip(lanes.indices(mask), addresses[:, None], strict=True):
             old = memory.load(address, dtype.itemsize)[0].view(dtype)[0]
             new = operation(old, *[source[lane : lane + 1] for source in sources])

@@ -35,7 +35,8 @@ each_format = pytest.mark.parametrize("form", FORMATS, ids=str)
 def unchecked_devices(monkeypatch):
     monkeypatch.setattr(first_use, "verdicts", {})
     for operation in (linear, bitnet_matmul):
-        monkeypatch.setattr(operation, "_runners", {})
+        monkeypatch.setattr(operation, "_programs", {})
+        monkeypatch.setattr(operation, "_recent", {})
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         yield
