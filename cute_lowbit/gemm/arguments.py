@@ -14,9 +14,9 @@ _NO_EDGES = (2**31 - 1,) * MAX_SCALE_EDGES
 
 
 class Scales(NamedTuple):
-    """What integer sums need, as `Problem` describes it."""
+    """As `Problem` describes them."""
 
-    tokens: Buffer
+    tokens: Buffer | None
     features: Buffer
     width: int
     edges: Sequence[int] = ()

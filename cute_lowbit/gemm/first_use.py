@@ -95,7 +95,8 @@ def _trial(
 ) -> Plan:
     assert choice.device is not None
     out = x.new_empty((len(x), len(features)), dtype=torch.bfloat16 if encoding.is_integer else x.dtype)
-    scales = Scales(tokens, features, 1) if encoding.is_integer else None
-    operands = Operands(x, weights, out, table=table, scales=scales, weights_static=False)
+    operands = Operands(
+        x, weights, out, table=table, scales=Scales(tokens, features, 1), weights_static=False
+    )
     poison = call(torch.Tensor.fill_, (out, torch.nan))
     return poison + launch(select.recipe(encoding, choice.tile), operands.arguments(choice.device), out)

@@ -22,8 +22,8 @@ class Encoding(NamedTuple):
 
     Kernels see weights as a byte matrix with one row per tile of 16 output features. A row is a
     run of *units*, each holding everything needed to decode 16 x 128 weights, scales included.
-    A row may stop short of its last unit; the missing bytes read as zero and must decode to
-    finite numbers, since they meet zero activations.
+    If units are at most 2 KiB, a row may stop short of its last one; the missing bytes read as zero and
+    must decode to finite numbers, since they meet zero activations.
     """
 
     decoder: str
@@ -42,6 +42,8 @@ class Encoding(NamedTuple):
     """What the decoder needs beyond a simple one. Tiles are chosen to leave it that, and so not spill."""
     streamed: "Encoding | None" = None
     """Another decoder of the same bytes, for the tiles that serve a few tokens."""
+    scales_features: bool = False
+    """Whether float sums meet `feature_scales`. Integer ones always do, and `token_scales` too."""
 
     @property
     def is_integer(self) -> bool:

@@ -169,6 +169,15 @@ def test_repeated_calls_follow_new_inputs_and_new_weights(machine, m, n):
                 assert_as_accurate_as_torch(layer(machine.put(x)), x, made.weights(FP16))
 
 
+@on(EVERYWHERE)
+@pytest.mark.parametrize(("m", "n", "k"), [(40, 144, 1408), (70, 16, 128)])
+def test_units_wider_than_a_tma_box(machine, m, n, k):
+    made, x = checkpoint(n, k, bits=8), torch.randn(m, k).half()
+    with machine.running(sm_count=1):
+        y = made.layer(machine.backend).to(machine.device)(machine.put(x))
+    assert_as_accurate_as_torch(y, x, made.weights(FP16))
+
+
 def test_what_the_kernels_cannot_do_is_refused_by_name_and_announced_by_auto():
     made, x = checkpoint(16, 128), torch.randn(2, 128)
     with simulate("sm_90a") as run:
@@ -176,8 +185,6 @@ def test_what_the_kernels_cannot_do_is_refused_by_name_and_announced_by_auto():
             made.layer("mma")(x)
         with pytest.warns(RuntimeWarning, match="slower 'torch' backend.*x is float32"):
             torch.testing.assert_close(made.layer()(x), made.answer(x).float())
-        with pytest.raises(Unavailable, match="8-bit GPTQ layers; use 'mma'"):
-            checkpoint(16, 128, bits=8).layer("wgmma")(x.half())
         with pytest.raises(Unavailable, match="only BitNet"):
             checkpoint(16, 128, 32, act_order=True).layer("wmma")(x.half())
     assert not run.launches

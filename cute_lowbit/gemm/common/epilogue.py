@@ -54,8 +54,8 @@ class Epilogue:
     """Lets a team of `threads` finish a patch of `tokens` x `features` outputs.
 
     In order: `fetch`, early enough to hide its latency; `publish`; the mainloop; `stage`; a barrier;
-    `drain`. The last three may repeat over rounds of `round_tokens`. Integer sums are divided and
-    scaled; float sums only get the bias.
+    `drain`. The last three may repeat over rounds of `round_tokens`. Only integer sums are divided
+    by their tokens' scales.
     """
 
     def __init__(
@@ -63,7 +63,8 @@ class Epilogue:
     ) -> None:
         """`teams` is how many teams share the patch, each draining some of its tokens."""
         self.sum_type = gemm.sum_type
-        self.scaled = gemm.sum_type is Int32
+        self.divided = gemm.sum_type is Int32
+        self.scaled = self.divided or gemm.encoding.scales_features
         self.gain = float(gemm.decoder.gain)
         self.threads, self.tokens, self.features = threads, tokens, features
         self.pitch = staging_pitch(features)
@@ -98,7 +99,7 @@ class Epilogue:
         )
 
     def fetch_tokens(self, problem: Problem, thread: Int32, first_token: Int32) -> list:
-        indices = self._indices(thread, self.tokens if self.scaled else 0)
+        indices = self._indices(thread, self.tokens if self.divided else 0)
         tokens = [cutlass.min(first_token + index, problem.m - 1) for index in indices]
         return [_fetch(problem.token_scales, token, dtype_of(problem, "token_scales")) for token in tokens]
 
@@ -179,13 +180,14 @@ class Epilogue:
             for top in cutlass.range(first_row, extent[0], self.unroll * self.pass_rows, unroll=1):
                 rows = [top + i * self.pass_rows for i in range(self.unroll)]
                 values = [self._add_parts(parts, space, r * self.pitch + 4 * column) for r in rows]
-                if cutlass.const_expr(self.scaled):
+                if cutlass.const_expr(self.divided):
                     values = self._divide(
                         values, [self.divisors(scale_buffer, round_start + r) for r in rows]
                     )
-                    values = [self._each("mul.rn.f32", line, scales) for line in values]
                 else:
                     values = [[self.without_gain(value) for value in line] for line in values]
+                if cutlass.const_expr(self.scaled):
+                    values = [self._each("mul.rn.f32", line, scales) for line in values]
                 values = [self._each("add.rn.f32", line, bias) for line in values]
                 first = Int64(corner[0] + round_start + top) * Int64(problem.n) + Int64(corner[1] + column)
                 self._store(problem, first, values, [r < extent[0] for r in rows])

@@ -49,14 +49,14 @@ class RegisterEpilogue:
     @staticmethod
     def for_each_output(gemm: Gemm, epilogue: Epilogue, round_tokens: int) -> list["RegisterEpilogue"]:
         """Float products come out in their operands' type, and integer ones in either."""
-        dtypes = _CODES if epilogue.scaled else [gemm.operand]
+        dtypes = _CODES if epilogue.divided else [gemm.operand]
         return [RegisterEpilogue(epilogue, round_tokens, dtype) for dtype in dtypes]
 
     def suffice(self, problem: Problem, scale_buffer: Int32, thread: Int32) -> Boolean:
         """Whether the output has this type and every scale allows the short division. All warps agree."""
         epilogue = self.epilogue
         unfit = dtype_of(problem, "out") != _CODES[self.dtype]
-        for first in range(0, epilogue.tokens if epilogue.scaled else 0, WARP):
+        for first in range(0, epilogue.tokens if epilogue.divided else 0, WARP):
             token = cutlass.min(first + (thread & 31), epilogue.tokens - 1)
             unfit |= ptx.load("shared", epilogue.divisors(scale_buffer, token) + 4, 1, Float32)[0] == 0
         return ptx.emit("vote.sync.all.pred $0, !$1, 0xffffffff", [Boolean], unfit)[0]
@@ -92,7 +92,7 @@ class RegisterEpilogue:
     ) -> None:
         """Store round `index`, given as [16 features][8 tokens][4 sums] for an even number of 8 tokens.
 
-        RegisterEpilogue take turns at two buffers, so one `barrier` of the four warps is enough for each.
+        Rounds take turns at two buffers, so one `barrier` of the four warps is enough for each.
         """
         start, buffer = index * self.round_tokens, (index & 1) * (self.round_tokens * self.pitch)
         tokens = 8 * len(fragments[0])
@@ -114,17 +114,18 @@ class RegisterEpilogue:
 
     def _divisors(self, patch: Patch, token: Int32 | int) -> list[Float32]:
         """Divisor and reciprocal of this lane's two tokens among eight."""
-        return ptx.load("shared", patch.divisors + 8 * token, 4, Float32) if self.epilogue.scaled else []
+        return ptx.load("shared", patch.divisors + 8 * token, 4, Float32) if self.epilogue.divided else []
 
     def _results(self, patch: Patch, row: int, sums: Sequence[Any], divisors: list[Float32]) -> list[Int32]:
         values = []
         for index, value in enumerate(map(Float32, sums)):
             feature, token = 2 * row + index // 2, index % 2
-            if self.epilogue.scaled:
+            if self.epilogue.divided:
                 value = short_quotient(value, *divisors[2 * token : 2 * token + 2])
-                value = ptx.compute("mul.rn.f32", Float32, value, patch.scales[feature])
             else:
                 value = self.epilogue.without_gain(value)
+            if self.epilogue.scaled:
+                value = ptx.compute("mul.rn.f32", Float32, value, patch.scales[feature])
             values.append(ptx.compute("add.rn.f32", Float32, value, patch.biases[feature]))
         return [ptx.pack_pair(self.dtype, *values[:2]), ptx.pack_pair(self.dtype, *values[2:])]
 

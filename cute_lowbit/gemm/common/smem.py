@@ -13,8 +13,6 @@ STRIP_TOKENS = 16
 """The fewest that TMA fetches at a time. With less than 2 KiB to a box it is slow."""
 BARRIER_BYTES = 256
 """Room for a pipeline's mbarriers."""
-# A box is at most 256 words of 8 bytes wide.
-_WIDEST_BOX_BYTES = 2048
 
 
 class Regions:
@@ -26,11 +24,6 @@ class Regions:
 
     def at(self, base: Any) -> dict[str, Any]:
         return {name: base + start for name, start in self._starts.items()}
-
-
-def obstacle_to_tma(encoding: Encoding) -> str | None:
-    is_wide = encoding.unit_bytes > _WIDEST_BOX_BYTES
-    return "can't fetch units as wide as those of 8-bit GPTQ layers; use 'mma'" if is_wide else None
 
 
 def whole_lines(size: int) -> int:

@@ -17,7 +17,7 @@ from cute_lowbit.gemm.common.smem import STRIP_TOKENS, SWIZZLE_BYTES
 from cute_lowbit.gemm.spec import UNIT_ROWS, Problem
 
 # Weights travel as 8-byte words, because a TMA box is at most 256 elements wide.
-_WORD_BYTES = 8
+_WORD_BYTES, _WIDEST_BOX = 8, 256
 
 
 class Maps(NamedTuple):
@@ -43,7 +43,9 @@ class TmaProducer:
         self.weight_bytes = gemm.tile.weight_bytes(gemm.encoding)
         self.x_box = (self.tile.tokens, SWIZZLE_BYTES * 8 // gemm.operand.width)
         self.strip_box = (STRIP_TOKENS, self.x_box[1])
-        self.weight_box = (self.tile.features // UNIT_ROWS, self.unit_bytes // _WORD_BYTES)
+        words = self.unit_bytes // _WORD_BYTES
+        self.weight_box = (self.tile.features // UNIT_ROWS, min(words, _WIDEST_BOX))
+        self.copy_unit = self._copy_unit_as_box if words <= _WIDEST_BOX else self._copy_unit_by_rows
         self.x_boxes = self.tile.depth * gemm.unit_x_bytes // SWIZZLE_BYTES
 
     def describe(self, problem: Problem) -> Maps:
@@ -147,9 +149,26 @@ class TmaProducer:
     ) -> None:
         barrier = self._expect(pipeline, slot, self.tile.depth * self.weight_box[0] * self.unit_bytes)
         for unit in range(self.tile.depth):
-            target = shared_pointer(Int64, self.unit_address(pipeline, slot, Int32(0), unit), 128)
-            origin = (corner[1] >> 4, (stage * self.tile.depth + unit) * self.weight_box[1])
-            self._copy_box(maps.weights, origin, self.weight_box, target, barrier)
+            target = self.unit_address(pipeline, slot, Int32(0), unit)
+            self.copy_unit(problem, maps, (corner[1] >> 4, stage * self.tile.depth + unit), target, barrier)
+
+    def _copy_unit_as_box(
+        self, problem: Problem, maps: Maps, at: tuple, target: Int32, barrier: cute.Pointer
+    ) -> None:
+        origin = (at[0], at[1] * self.weight_box[1])
+        self._copy_box(maps.weights, origin, self.weight_box, shared_pointer(Int64, target, 128), barrier)
+
+    @cute.jit
+    def _copy_unit_by_rows(
+        self, problem: Problem, maps: Maps, at: tuple, target: Int32, barrier: cute.Pointer
+    ) -> None:
+        """For units wider than any box. Nothing pads these copies, so the last row and unit stand in."""
+        offset = cutlass.min(at[1] * self.unit_bytes, problem.weight_pitch - self.unit_bytes)
+        with cute.arch.elect_one():
+            for row in cutlass.range_constexpr(self.weight_box[0]):
+                inside = cutlass.min(at[0] + row, (problem.n >> 4) - 1)
+                source = problem.weights + Int64(inside) * Int64(problem.weight_pitch) + Int64(offset)
+                ptx.copy_bulk(target + row * self.unit_bytes, source, Int32(self.unit_bytes), barrier.toint())
 
     @cute.jit
     def _copy_x(

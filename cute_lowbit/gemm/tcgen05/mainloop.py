@@ -1,6 +1,6 @@
 """Tiles of the `tcgen05` mainloop, ranked by a model of a B200. None of its numbers is a timing."""
 
-from cute_lowbit.gemm.common.smem import STEP_BYTES, obstacle_to_tma, unit_x_bytes
+from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
 from cute_lowbit.gemm.mainloop import Mainloop
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05.config import COSTLY_DECODE, LANES, ROUND_TOKENS, Tcgen05Tile
@@ -35,7 +35,7 @@ class Tcgen05(Mainloop[Tcgen05Tile]):
             return "is turned off by CUTE_LOWBIT_TCGEN05"
         if device.target not in targets:
             return f"multiplies {encoding.operand} only on {', '.join(targets)}, and this is {device.target}"
-        return obstacle_to_tma(encoding)
+        return None
 
     def candidates(self, device: Device, spec: GemmSpec) -> list[Tcgen05Tile]:
         most = min(device.sm_count // ceil_div(spec.n, LANES), spec.k // (_LEAST_UNITS_PER_PART * UNIT_K))

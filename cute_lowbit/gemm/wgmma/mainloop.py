@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
-from cute_lowbit.gemm.common.smem import STEP_BYTES, STRIP_TOKENS, obstacle_to_tma, unit_x_bytes
+from cute_lowbit.gemm.common.smem import STEP_BYTES, STRIP_TOKENS, unit_x_bytes
 from cute_lowbit.gemm.mainloop import Mainloop
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding, GemmSpec
 from cute_lowbit.gemm.wgmma.config import WgmmaTile
@@ -38,9 +38,7 @@ class Wgmma(Mainloop[WgmmaTile]):
     name, tile_type, kernel = "wgmma", WgmmaTile, f"{__package__}.kernel.WgmmaGemm"
 
     def why_not(self, device: Device, encoding: Encoding) -> str | None:
-        if device.target != "sm_90a":
-            return f"needs sm_90a (Hopper), and this is {device.target}"
-        return obstacle_to_tma(encoding)
+        return None if device.target == "sm_90a" else f"needs sm_90a (Hopper), and this is {device.target}"
 
     def candidates(self, device: Device, spec: GemmSpec) -> Iterator[WgmmaTile]:
         for tokens, row_tiles, warpgroups, split_k in _SHAPES:
