@@ -53,6 +53,18 @@ def choose(device: Device, backend: str, spec: GemmSpec, m: int) -> Any:
     return min(menu(device, backend, spec), key=lambda tile: mainloop_of(tile).cost(tile, device, spec, m))
 
 
+def candidates(device: Device, backend: str, spec: GemmSpec) -> tuple[Any, ...]:
+    """Every tile that can run."""
+    able = mainloops(device, backend, spec.encoding)
+    return tuple(tile for mainloop in able for tile in mainloop.candidates(device, spec))
+
+
+def ranked(device: Device, backend: str, spec: GemmSpec, m: int) -> list[Any]:
+    """The candidates, cheapest first."""
+    tiles = candidates(device, backend, spec)
+    return sorted(tiles, key=lambda tile: mainloop_of(tile).cost(tile, device, spec, m))
+
+
 def mainloop_of(tile: Any) -> Mainloop:
     return next(each for each in MAINLOOPS.values() if isinstance(tile, each.tile_type))
 
