@@ -6,6 +6,11 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
+_READ_ONLY = (
+    "a packed layer's weight and bias are read-only; use load_state_dict, "
+    "or call the model's dequantize() first, as to merge an adapter"
+)
+
 
 class DenseView(torch.Tensor):
     """A read-only tensor whose values are worked out on each use. Its shape, dtype and device are free."""
@@ -20,6 +25,11 @@ class DenseView(torch.Tensor):
 
     def __init__(self, *arguments: Any) -> None:
         pass
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":  # It would change this view, and not the layer.
+            raise RuntimeError(_READ_ONLY)
+        super().__setattr__(name, value)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.compute())
@@ -39,7 +49,7 @@ class DenseView(torch.Tensor):
         for index, parameter in enumerate(function._schema.arguments):
             given = args[index] if index < len(args) else kwargs.get(parameter.name)
             if isinstance(given, cls) and parameter.alias_info and parameter.alias_info.is_write:
-                raise RuntimeError("a packed layer's weight and bias are read-only; use load_state_dict")
+                raise RuntimeError(_READ_ONLY)
         if function.is_view and isinstance(base := args[0], cls):
             like = torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta")
             # A view stays one of ours, so that a write to it is refused and not lost.

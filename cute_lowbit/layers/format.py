@@ -109,6 +109,10 @@ class PackedWeights(NamedTuple):
         return linear.run_as(choice, x, self.key(), None, *self.operands.values())
 
 
+def format_of(key: str) -> Any:
+    return _BY_KEY[key][0]
+
+
 def from_key(key: str, operands: Sequence[torch.Tensor]) -> PackedWeights:
     described, names = _BY_KEY[key]
     return PackedWeights(described, dict(zip(names, operands, strict=True)))
@@ -116,7 +120,7 @@ def from_key(key: str, operands: Sequence[torch.Tensor]) -> PackedWeights:
 
 def check_input(x: torch.Tensor, key: str, dtype: Any, *operands: torch.Tensor) -> None:
     checks.tensor("x", x, checks.FLOATS)
-    checks.width("x", x, _BY_KEY[key][0].k)
+    checks.width("x", x, format_of(key).k)
     for operand in operands:
         checks.same_device("the layer", operand, x=x)
 

@@ -9,21 +9,25 @@ import torch
 from cute_lowbit.layers import sharding
 from cute_lowbit.layers.dense_view import DenseView
 from cute_lowbit.layers.format import Format, PackedWeights, kernel_vector, linear
+from cute_lowbit.layers.gradient import Product
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.devices import check_backend
 
 _DERIVED = ("_format", "_key", "_names", "_operands")
 
 
-class PackedLinear(torch.nn.Module):
-    """A linear layer over packed weights, for inference. A subclass adds a format and a constructor."""
+class PackedLinear(torch.nn.Linear):
+    """A linear layer over frozen, packed weights. A subclass adds a format and a constructor.
+
+    It is a `torch.nn.Linear` without parameters, since that class is how PEFT and others find linear layers.
+    """
 
     _FORMAT: ClassVar[type[Format]]
     _weights: torch.Tensor
     _bias: torch.Tensor | None
 
     def __init__(self, weights: PackedWeights, backend: str, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         self.backend, self._dense_dtype = check_backend(backend), dtype
         self._hold(weights)
 
@@ -41,20 +45,27 @@ class PackedLinear(torch.nn.Module):
         """[..., K] -> [..., N] of the same dtype, or of autocast's as with `torch.nn.Linear`."""
         if torch._C._is_any_autocast_enabled():
             x = autocast(x)
+        return self._multiply(x)
+
+    def _multiply(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """`dtype` is the output's, if it is not that of x."""
         buffers = self._buffers
-        return linear(self.backend, x, self._key, None, *[buffers[name] for name in self._operands])
+        if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
+            names, tensors = " ".join(self._names), [buffers[f"_{name}"] for name in self._names]
+            return Product.apply(x, self.backend, self._key, dtype, names, len(self._operands), *tensors)
+        return linear(self.backend, x, self._key, dtype, *[buffers[name] for name in self._operands])
 
     def dequantize(self) -> torch.Tensor:
         """The dense [N, K] weights that this layer stands for."""
         return self._format.dequantize(self._packed.tensors)
 
     @property
-    def weight(self) -> torch.Tensor:
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
         """`dequantize()` in the dtype of the last cast. It is read-only, and expanded on each use."""
         return self._dense_view((self.out_features, self.in_features), self.dequantize)
 
     @property
-    def bias(self) -> torch.Tensor | None:
+    def bias(self) -> torch.Tensor | None:  # type: ignore[override]
         held, n = self._bias, self.out_features
         return None if held is None else self._dense_view((n,), lambda: held[:n].clone())
 
@@ -92,7 +103,8 @@ class PackedLinear(torch.nn.Module):
 
     def _hold(self, weights: PackedWeights) -> None:
         """Old buffers are reused where they fit, so that captured graphs stay valid."""
-        self._format, self._key, self._names = weights.format, weights.key(), tuple(weights.tensors)
+        self._format, self._key = weights.format, weights.key()
+        self._names = tuple({**weights.operands, **weights.tensors})  # The operands come first.
         self._operands = tuple(f"_{name}" for name in weights.operands)
         self.in_features, self.out_features = weights.format.k, weights.format.n
         with torch.inference_mode(False), torch.no_grad():  # Inference tensors don't count their writes.

@@ -39,14 +39,18 @@ def equal_share(kind: str, widths: list[int], rank: int, world_size: int, group:
     ]
 
 
+def _is_dense(layer: Any) -> bool:
+    return not hasattr(layer, "_format")
+
+
 def columns(layer: Any, runs: Sequence[range]) -> Any:
-    if isinstance(layer, torch.nn.Linear):
+    if _is_dense(layer):
         return _dense_layer(pick(layer.weight, runs), pick(layer.bias, runs))
     return layer._columns(runs)
 
 
 def row_shard(layer: Any, inputs: range, group: Any) -> Any:
-    if isinstance(layer, torch.nn.Linear):
+    if _is_dense(layer):
         return RowShard(
             _dense_layer(pick(layer.weight, [inputs], 1), None if inputs.start else layer.bias), group
         )
@@ -58,7 +62,7 @@ def join(layers: Sequence[Any]) -> Any:
     first = layers[0]
     if any(type(layer) is not type(first) or layer.in_features != first.in_features for layer in layers):
         return None
-    if not isinstance(first, torch.nn.Linear):
+    if not _is_dense(first):
         return first._joined(layers)
     bias = joined_biases([layer.bias for layer in layers], [layer.out_features for layer in layers])
     return _dense_layer(torch.cat([layer.weight for layer in layers]), bias)
@@ -76,7 +80,25 @@ def all_reduce(values: torch.Tensor, group: Any) -> torch.Tensor:
     """The sum over the group, taken in fp32 and rounded once. fp32 values are summed in place."""
     total = values.detach().float().contiguous()
     dist.all_reduce(total, group=group)
-    return total.to(values.dtype)
+    return without_gradient(total.to(values.dtype), values)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> None:
+        raise RuntimeError(
+            "a layer that is split over processes has no backward pass; "
+            "to train, load the model with tensor_parallel=False"
+        )
+
+
+def without_gradient(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Backward from `result` raises. Else it would go round by a residual sum, and be wrong in silence."""
+    return _NoGradient.apply(result, source) if source.requires_grad and torch.is_grad_enabled() else result
 
 
 class RowShard(torch.nn.Module):

@@ -16,7 +16,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @torch.library.custom_op("cute_lowbit::no_gradient", mutates_args=())
 def _no_gradient(upstream: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     """An operator rather than a `raise`, so that `torch.compile` can trace a backward that never runs."""
-    raise RuntimeError("cute_lowbit's operations are for inference and have no backward pass")
+    raise RuntimeError(
+        "cute_lowbit's functions have no backward pass; its layers give their input's gradient"
+    )
 
 
 @_no_gradient.register_fake

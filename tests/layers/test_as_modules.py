@@ -76,17 +76,38 @@ def test_tracing_and_transforms_see_the_kernels(machine, kind, transform):
 
 
 @on(ONE_OF_EACH)
-def test_forward_works_in_grad_mode_and_backward_raises(machine, kind):
+def test_the_inputs_gradient_is_the_dense_twins(machine, kind):
     made = subject(kind, machine.device)
-    x = made.inputs(2)
+    x, upstream = made.inputs(2, 3), torch.randn(2, 3, made.layer.out_features)
     with machine.running():
         with torch.no_grad():
             for _ in range(2):
                 made.layer(x)
         y = made.layer(x.requires_grad_())
     made.check(y, x)
-    with pytest.raises(RuntimeError, match="no backward"):
-        y.sum().backward()
+    y.add_(1).backward(upstream.to(y))  # Adapters add to the output in place.
+    assert_gradient(x.grad, upstream.to(y), made.layer)
+
+
+def assert_gradient(got, upstream, layer):
+    want = upstream.double() @ layer.dequantize().double()
+    assert got.dtype == upstream.dtype
+    assert (got - want).abs().max() <= 2 * torch.finfo(got.dtype).eps * want.abs().max()
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "functional"])
+def test_no_dense_weight_is_kept_between_the_passes(kind, way):
+    made, kept = subject(kind), []
+    layer, x = made.layer, made.inputs(3).requires_grad_()
+    upstream = torch.randn(3, layer.out_features).to(x)
+    if way == "functional":
+        return assert_gradient(torch.func.vjp(layer, x)[1](upstream)[0], upstream, layer)
+    torch.compiler.reset()
+    call = torch.compile(layer, fullgraph=True, backend="aot_eager") if way == "compiled" else layer
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.data_ptr()) or t, lambda t: t):
+        y = call(x)
+    assert kept and set(kept) <= {buffer.data_ptr() for buffer in layer.buffers()}
+    assert_gradient(torch.autograd.grad(y, x, upstream)[0], upstream, layer)
 
 
 @on(ONE_OF_EACH)
@@ -231,7 +252,12 @@ def test_weight_and_bias_can_be_read_and_not_written(kind):
     x = made.inputs(3).bfloat16()
     got = torch.nn.functional.linear(x, layer.weight, layer.bias)
     assert_same_bits(got, torch.nn.functional.linear(x, dense, made.arguments["bias"].bfloat16()))
-    for write in (lambda: layer.weight.data.mul_(2), lambda: layer.weight[0].zero_(), layer.bias.zero_):
+    for write in (
+        lambda: layer.weight.data.mul_(2),
+        lambda: layer.weight[0].zero_(),
+        lambda: setattr(layer.weight, "data", dense),
+        layer.bias.zero_,
+    ):
         with pytest.raises(RuntimeError, match="read-only"):
             write()
 
