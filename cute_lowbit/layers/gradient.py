@@ -35,7 +35,8 @@ class Product(torch.autograd.Function):
     def forward(
         x: torch.Tensor, backend: str, key: str, dtype: Any, names: str, count: int, *tensors: Any
     ) -> torch.Tensor:
-        return linear(backend, x, key, dtype, *tensors[:count])
+        # The result may be a view of a plan's buffer, and autograd would refuse a write to that.
+        return linear(backend, x, key, dtype, *tensors[:count]).detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:
