@@ -63,7 +63,7 @@ def test_check_runs_every_operation_on_the_gpu(capsys):
 
 def test_build_covers_the_layers_of_its_formats(tmp_path, monkeypatch):
     built = set()
-    monkeypatch.setattr(prebuild, "build_library", lambda recipe, *_: built.add(recipe) or tmp_path)
+    monkeypatch.setattr(prebuild, "build_libraries", lambda recipes, *_: built.update(recipes))
     options = ["--shapes", "96x384", "--formats", "bitnet", "gptq", "qtip2", *OTHERS, "--packbits"]
     assert cli.main(["build", "--target", "sm_90a", "--out", str(tmp_path), *options]) == 0
     for kind in MAKERS:
@@ -79,7 +79,7 @@ def test_build_covers_the_layers_of_its_formats(tmp_path, monkeypatch):
 def test_build_takes_a_model(tmp_path, monkeypatch):
     grouped_model(tmp_path)
     built = set()
-    monkeypatch.setattr(prebuild, "build_library", lambda recipe, *_: built.add(recipe) or tmp_path)
+    monkeypatch.setattr(prebuild, "build_libraries", lambda recipes, *_: built.update(recipes))
     options = ["--model", str(tmp_path), "--dtype", "bfloat16"]
     assert cli.main(["build", "--target", "sm_89", "--out", str(tmp_path), *options]) == 0
     assert {recipe.arguments[0].operand for recipe in built if recipe.kernel.endswith(".MmaGemm")} == {

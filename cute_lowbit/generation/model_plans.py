@@ -7,13 +7,16 @@ import torch
 
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.checkpoints.wrappers import Rotation
-from cute_lowbit.generation.runners import SHARED_INPUTS, can_fuse
+from cute_lowbit.generation.runners import SHARED_INPUTS, FusedRunner, Runner, can_fuse
 from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.layers.sharding import join
+from cute_lowbit.layers.warm_up import kind_of, warm_up
 from cute_lowbit.ops.attention import attend
 from cute_lowbit.ops.norm_act import norm_act
+from cute_lowbit.runtime.devices import device_for
 from cute_lowbit.runtime.plan import Choice, Plan, buffer, every_plan
+from cute_lowbit.runtime.targets import TARGETS
 
 
 def model_plans(checkpoint: Checkpoint, choices: list[Choice]) -> Iterator[Plan]:
@@ -24,16 +27,23 @@ def model_plans(checkpoint: Checkpoint, choices: list[Choice]) -> Iterator[Plan]
         for width in {width for _, width in checkpoint.rotated}:
             yield from Rotation(width, "auto").plans(choice, config.dtype)
         if can_fuse(config, capacity=1):
-            yield from every_plan(lambda choice, m: _between_projections(choice, config, m), choice)
+            yield from _loop_plans(choice, config)
+
+
+def warm_up_runner(runner: Runner, config: Any) -> None:
+    """What the decode loop needs beyond the kernels of the model that it took over."""
+    if isinstance(runner, FusedRunner):
+        device = device_for(runner.last_norm.weight, runner.backend)
+        if device and device.target in TARGETS:
+            between = [(device, plan) for plan in _loop_plans(Choice(device), config)]
+            warm_up(torch.nn.ModuleList(runner.projections()), config.dtype, between)
 
 
 def distinct_weights(checkpoint: Checkpoint) -> list[PackedWeights]:
     """One of each kind, fused projections included. All are read, since a layout depends on the values."""
     kinds = {}
     for layer in _plain_and_fused(checkpoint):
-        buffers = layer._packed.buffers()
-        kind = (layer._format, *((name, each.shape, each.dtype) for name, each in buffers.items()))
-        kinds[kind] = PackedWeights(layer._format, buffers)
+        kinds[kind_of(layer._packed)] = PackedWeights(layer._format, layer._packed.buffers())
     return list(kinds.values())
 
 
@@ -51,6 +61,10 @@ def _plain_and_fused(checkpoint: Checkpoint) -> Iterator[PackedLinear]:
                 and (fused := join([siblings[n] for n in names]))
             ):
                 yield fused
+
+
+def _loop_plans(choice: Choice, config: Any) -> list[Plan]:
+    return every_plan(lambda choice, m: _between_projections(choice, config, m), choice)
 
 
 def _between_projections(choice: Choice, config: Any, batch: int) -> Plan:

@@ -7,7 +7,7 @@ from pathlib import Path
 from cute_lowbit import checkpoints
 from cute_lowbit.formats import registry
 from cute_lowbit.ops.packbits.plans import every_kernel
-from cute_lowbit.runtime import cache, linker
+from cute_lowbit.runtime import cache, trust, workshop
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice, Plan
 from cute_lowbit.runtime.recipe import Recipe
@@ -25,11 +25,8 @@ def build_all(args: argparse.Namespace, shapes: list[tuple[int, int]], sm_counts
 
         plans += model_plans(Checkpoint(args.model, args.dtype), choices)
     recipes = dict.fromkeys(recipe for plan in plans for recipe in plan.recipes)
-    for done, recipe in enumerate(recipes, 1):
-        print(
-            f"[{done}/{len(recipes)}] {build_library(recipe, args.target, sm_counts[0], args.out).name}",
-            flush=True,
-        )
+    build_libraries(list(recipes), Device(args.target, sm_counts[0]), args.out)
+    print(f"{args.out} has the {len(recipes)} kernels")
 
 
 def _shape_plans(name: str, shapes: list[tuple[int, int]], choices: list[Choice]) -> Iterator[Plan]:
@@ -45,7 +42,10 @@ def _shape_plans(name: str, shapes: list[tuple[int, int]], choices: list[Choice]
                 yield from weights.plans(choice, dtype)
 
 
-def build_library(recipe: Recipe, target: str, sm_count: int, folder: Path) -> Path:
-    host_object, _ = cache.compiled(recipe, target, sm_count)
-    library = folder / f"{host_object.stem}.so"
-    return library if cache.is_sound(library) else cache.write(library, linker.link(host_object), 0o755)
+def build_libraries(recipes: list[Recipe], device: Device, folder: Path) -> None:
+    trust.make_folder(folder, 0o755)  # A bad --out should not cost a build.
+    workshop.compile_all(recipes, device)
+    for recipe in recipes:
+        library = cache.library(recipe, device.target, device.sm_count)
+        if not cache.is_sound(folder / library.name):
+            cache.write(folder / library.name, cache.read(library))

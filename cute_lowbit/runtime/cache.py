@@ -8,9 +8,10 @@ import hashlib
 import os
 import tempfile
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
-from cute_lowbit.runtime import settings, toolchain, trust
+from cute_lowbit.runtime import linker, settings, toolchain, trust
 from cute_lowbit.runtime.devices import Unavailable
 from cute_lowbit.runtime.recipe import Recipe
 
@@ -38,6 +39,16 @@ def folder() -> Path:
     return _spare_folder(chosen, reason) if reason else chosen.resolve()
 
 
+def writable_folder() -> Path:
+    """`folder()`, or a temporary one if that can't be written."""
+    place = folder()
+    with suppress(OSError):
+        trust.make_folder(place, 0o700)
+        tempfile.TemporaryFile(dir=place).close()
+        return place
+    return _spare_folder(settings.cache_dir(), f"{settings.cache_dir()} can't be written")
+
+
 def find(recipe: Recipe, target: str, suffix: str) -> Path | None:
     """A whole file from the installed DSL, or from any where none is installed. Its stem is its symbol."""
     chosen = settings.cache_dir()
@@ -57,8 +68,13 @@ def is_sound(path: Path) -> bool:
     return digest == hashlib.sha256(content).hexdigest() and toolchain.dsl_version() in (None, version)
 
 
-def write(path: Path, content: bytes, folder_mode: int = 0o700) -> Path:
-    trust.make_folder(path.parent, folder_mode)
+def read(path: Path) -> bytes:
+    """What `write` was given."""
+    return path.read_bytes().rpartition(_SEAL)[0]
+
+
+def write(path: Path, content: bytes) -> Path:
+    trust.make_folder(path.parent, 0o700)
     seal = f"{toolchain.dsl_version()} {hashlib.sha256(content).hexdigest()}\n".encode()
     draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
     try:
@@ -92,6 +108,14 @@ def compiled(recipe: Recipe, target: str, sm_count: int) -> tuple[Path, Path]:
     key = recipe.key(target, toolkits[0])
     result = compile_kernel(recipe, target, key)
     return keep(f"{key}.o", result.host_object), keep(f"{key}.ptx", result.ptx.encode())
+
+
+def library(recipe: Recipe, target: str, sm_count: int) -> Path:
+    """The kernel as it loads without the DSL, compiled and linked now if the cache lacks it."""
+    if found := find(recipe, target, ".so"):
+        return found
+    host_object, _ = compiled(recipe, target, sm_count)
+    return keep(f"{host_object.stem}.so", linker.link(host_object))
 
 
 def _absence(recipe: Recipe, target: str, sm_count: int) -> str:

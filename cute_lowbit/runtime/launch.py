@@ -41,18 +41,16 @@ def host_function(recipe: Recipe, device: Device) -> Callable[..., None]:
     obstacle = _obstacle_to_libraries()
     if obstacle and toolchain.dsl_version() is None:
         raise Unavailable(f"{obstacle}; install the CuTe DSL, or a PyTorch for CUDA 12.8 or later")
-    library = None if obstacle else disk.find(recipe, device.target, ".so")
-    if library is None:
-        host_object, _ = disk.compiled(recipe, device.target, device.sm_count)
+    if not obstacle:
         with suppress(linker.LinkError):
-            library = None if obstacle else disk.keep(f"{host_object.stem}.so", linker.link(host_object))
-        if library is None:
-            from cute_lowbit.runtime.compiler import load_object
+            library = disk.library(recipe, device.target, device.sm_count)
+            import tvm_ffi
 
-            return load_object(host_object, host_object.stem)
-    import tvm_ffi
+            return tvm_ffi.load_module(str(library))[library.stem]
+    host_object, _ = disk.compiled(recipe, device.target, device.sm_count)
+    from cute_lowbit.runtime.compiler import load_object
 
-    return tvm_ffi.load_module(str(library))[library.stem]
+    return load_object(host_object, host_object.stem)
 
 
 @cache

@@ -224,7 +224,7 @@ def test_kernels_load_without_a_c_compiler(folder, monkeypatch):
     with pytest.raises(TypeError, match="Expects 7 parameters"):
         function(0)
     with pytest.raises(RuntimeError, match="C compiler"):
-        prebuild.build_library(SMALL, "sm_80", 108, folder)
+        prebuild.build_libraries([SMALL], Device("sm_80", 108), folder)
 
 
 def test_a_built_folder_loads_without_the_dsl(tmp_path, monkeypatch):

@@ -1,0 +1,53 @@
+"""Getting a model's kernels ready before it serves."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from cute_lowbit.layers.format import PackedWeights
+from cute_lowbit.layers.linear import PackedLinear
+from cute_lowbit.runtime import launch, workshop
+from cute_lowbit.runtime.devices import Device, Unavailable, check_target, device_for
+from cute_lowbit.runtime.plan import Choice, Plan
+
+
+def warm_up(model: torch.nn.Module, dtype: torch.dtype, others: Iterable[tuple[Device, Plan]] = ()) -> None:
+    """Compile and load every kernel that its layers can come to, at any M, and those of other plans.
+
+    What can't be had is left to the call that needs it, which falls back or says why it can't.
+    """
+    recipes: dict[Device, list] = {}
+    for device, plan in (*_plans(model, dtype), *others):
+        recipes.setdefault(device, []).extend(plan.recipes)
+    for device, wanted in recipes.items():
+        workshop.compile_all(wanted, device)
+        for recipe in dict.fromkeys(wanted):
+            with suppress(Unavailable):
+                launch.entry_point(recipe, device)
+
+
+def kind_of(weights: PackedWeights) -> tuple:
+    """Weights of one kind have the same plans."""
+    return (weights.format, *((name, each.shape, each.dtype) for name, each in weights.operands.items()))
+
+
+def _plans(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[tuple[Device, Plan]]:
+    """Any other module of ours that launches kernels has a `backend`, buffers, and `plans` as weights do."""
+    planners: dict[tuple, Any] = {}
+    module: Any
+    for module in model.modules():
+        if isinstance(module, PackedLinear):
+            planner, kind = module._packed, kind_of(module._packed)
+        elif type(module).__module__.startswith("cute_lowbit.") and hasattr(module, "plans"):
+            planner, kind = module, (type(module), *(each.shape for each in module.buffers()))
+        else:
+            continue
+        with suppress(Unavailable):
+            if device := device_for(next(module.buffers()), module.backend):
+                planners[device, module.backend, kind] = planner
+    for (device, backend, _), planner in planners.items():
+        with suppress(Unavailable):
+            check_target(device)
+            yield from ((device, plan) for plan in planner.plans(Choice(device, backend), dtype))

@@ -1,0 +1,129 @@
+"""Compiling many kernels at once, on every core.
+
+The caller may hold a CUDA context and threads, so it can't fork, and may be a script with no main guard, so
+`multiprocessing` can't spawn. It starts one fresh interpreter, which imports PyTorch and the DSL, and forks.
+"""
+
+import multiprocessing
+import os
+import pkgutil
+import random
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Generator, Iterable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from cute_lowbit.runtime import cache, linker, toolchain
+from cute_lowbit.runtime.devices import SIMULATED, Device
+from cute_lowbit.runtime.recipe import Recipe
+
+_MOST_PROCESSES = 32
+_FEWEST_KERNELS = 3  # Fewer are done before another interpreter has started.
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+# Compiling needs no GPU, and a fork is safe only where neither CUDA nor a pool of threads has started.
+_QUIET = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+def compile_all(recipes: Iterable[Recipe], device: Device) -> None:
+    """Compile and link those that the cache lacks. If any fail, the rest are done before that is raised.
+
+    Without the DSL it does nothing, and loading a kernel says what is missing.
+    """
+    if toolchain.dsl_version() is None or not toolchain.toolkits():
+        return
+    lacking = [recipe for recipe in dict.fromkeys(recipes) if not _is_cached(recipe, device)]
+    if not lacking:
+        return
+    from tqdm import tqdm
+
+    processes = min(usable_cores(), len(lacking), _MOST_PROCESSES)
+    if processes > 1 and len(lacking) >= _FEWEST_KERNELS:
+        outcomes = _elsewhere(lacking, device, processes)
+    else:
+        outcomes = (_compile(recipe, device) for recipe in lacking)
+    with closing(outcomes), tqdm(outcomes, "Compiling kernels", len(lacking), unit="kernel") as bar:
+        failures = list(filter(None, bar))
+    if failures:
+        raise CompileError(f"{len(failures)} of {len(lacking)} kernels did not compile. {failures[0]}")
+
+
+def usable_cores() -> int:
+    """Within a container's quota, and shared among the processes that torchrun started here."""
+    cores = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):  # No such file, or no limit.
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, quota // period)
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+
+
+def _is_cached(recipe: Recipe, device: Device) -> bool:
+    """A folder that was built ahead of time has only libraries, which are of no use to the simulator."""
+    suffixes = (".o",) if device.ordinal == SIMULATED else (".so", ".o")
+    return any(cache.find(recipe, device.target, suffix) for suffix in suffixes)
+
+
+def _compile(recipe: Recipe, device: Device) -> str | None:
+    """What went wrong, as text: the DSL's exceptions don't survive pickling."""
+    try:
+        with suppress(linker.LinkError):  # Then the DSL links it in memory, when it is loaded.
+            cache.library(recipe, device.target, device.sm_count)
+    except Exception:
+        return f"For {device.target}, {recipe} gave:\n{traceback.format_exc(limit=-3)}"
+    return None
+
+
+def _elsewhere(recipes: list[Recipe], device: Device, processes: int) -> Generator[str | None, None, None]:
+    ours, theirs = multiprocessing.Pipe()
+    command = [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.fspath, sys.path)]
+    environment = os.environ | _QUIET | {"CUTE_LOWBIT_CACHE": str(cache.writable_folder())}
+    # In a session of its own, Ctrl-C doesn't reach it, and one signal ends it with all that it forked.
+    server = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
+    )
+    theirs.close()
+    try:
+        # Processes that share a cache and want the same kernels then do different ones.
+        ours.send((random.Random().sample(recipes, len(recipes)), device, processes))
+        for _ in recipes:
+            yield ours.recv()
+    except (EOFError, ConnectionError):
+        raise CompileError(
+            f"the compiling processes ended early, with status {server.wait()}; if memory ran out, "
+            "allow fewer cores, as with taskset"
+        ) from None
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+        ours.close()
+
+
+def serve(descriptor: int) -> None:
+    caller = Connection(descriptor)
+    recipes, device, processes = caller.recv()
+    for recipe in recipes:
+        with suppress(Exception):  # It fails again in the fork, which reports it.
+            _import_sources(recipe, device)
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        for done in as_completed([pool.submit(_compile, recipe, device) for recipe in recipes]):
+            outcome = done.result()
+            try:
+                caller.send(outcome)
+            except ConnectionError:  # The caller was killed.
+                os.killpg(0, signal.SIGKILL)
+
+
+def _import_sources(recipe: Recipe, device: Device) -> None:
+    """What every fork would otherwise do for itself."""
+    pkgutil.resolve_name(recipe.kernel)
+    recipe.key(device.target, toolchain.toolkits()[0])

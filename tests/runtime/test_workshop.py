@@ -1,0 +1,145 @@
+"""Compiling in parallel, and warming a model up."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from cute_lowbit import from_pretrained, simulate
+from cute_lowbit.generation import loop, model_plans, runners
+from cute_lowbit.layers import warm_up
+from cute_lowbit.runtime import cache, launch, toolchain, workshop
+from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.recipe import Recipe
+from tests.checkpoints.made import grouped_model
+
+A100 = Device("sm_80", 108)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+SMALL = [Recipe("cute_lowbit.ops.quantize_kernel.Quantize", (dtype, torch.float32)) for dtype in FLOATS]
+UNGUARDED = """
+import torch
+from cute_lowbit.runtime import workshop
+from tests.runtime.test_workshop import A100, SMALL, Recipe
+print("started", flush=True)
+workshop.usable_cores = lambda: 2
+workshop.compile_all({recipes}, A100)
+import sys
+assert "cutlass" not in sys.modules
+"""
+
+
+def stalling(marker, index):
+    """In place of a kernel's class."""
+    Path(marker).write_text(str(os.getpid()))
+    time.sleep(60)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTE_LOWBIT_CACHE", str(tmp_path / "a cache"))
+    monkeypatch.setattr(workshop, "usable_cores", lambda: 2)
+    return tmp_path / "a cache"
+
+
+def script(tmp_path, recipes):
+    path = tmp_path / "script.py"
+    path.write_text(f"import sys; sys.path.insert(0, {os.getcwd()!r})" + UNGUARDED.format(recipes=recipes))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [sys.executable, path], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
+    )
+
+
+def test_a_script_with_no_main_guard_compiles_elsewhere_and_only_once(folder, tmp_path, capsys):
+    process = script(tmp_path, "SMALL * 2")
+    printed, errors = process.communicate()
+    assert (process.returncode, printed) == (0, "started\n")
+    assert "3/3" in errors
+    assert all(cache.find(recipe, "sm_80", suffix) for recipe in SMALL for suffix in (".o", ".ptx", ".so"))
+    workshop.compile_all(SMALL, A100)
+    assert capsys.readouterr().err == ""
+
+
+def test_a_failure_is_raised_after_the_rest_are_done_even_in_a_spare_folder(folder):
+    folder.write_text("a file where the folder should be")
+    broken = SMALL[0]._replace(arguments=("too few",))
+    with (
+        pytest.warns(RuntimeWarning, match="can't be written"),
+        pytest.raises(workshop.CompileError, match=r"(?s)1 of 3 .*too few.*TypeError"),
+    ):
+        workshop.compile_all([broken, *SMALL[1:]], A100)
+    assert all(cache.find(recipe, "sm_80", ".so") for recipe in SMALL[1:])
+
+
+def test_a_process_that_dies_is_an_error(folder):
+    with pytest.raises(workshop.CompileError, match="ended early"):
+        workshop.compile_all([Recipe("os._exit", (status,)) for status in (1, 2, 3)], A100)
+
+
+@pytest.mark.exhaustive
+def test_ctrl_c_leaves_no_process(folder, tmp_path):
+    marker = tmp_path / "pid"
+    stalls = f"[Recipe('tests.runtime.test_workshop.stalling', ({str(marker)!r}, i)) for i in range(3)]"
+    process = script(tmp_path, stalls)
+    while process.poll() is None and not marker.exists():
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    # A process that was left would hold the pipes open.
+    assert "KeyboardInterrupt" in process.communicate(timeout=20)[1]
+
+
+@pytest.mark.parametrize(
+    ("quota", "ranks", "cores"),
+    [("max 100000", "", 64), ("1650000 100000", "", 16), ("50000 100000", "", 1), (None, "8", 8)],
+)
+def test_the_usable_cores(quota, ranks, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(workshop, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    if quota:
+        workshop._CPU_QUOTA.write_text(quota)
+    assert workshop.usable_cores() == cores
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90a"])
+def test_nothing_is_loaded_after_a_warm_up(target, tmp_path, monkeypatch):
+    grouped_model(tmp_path)
+    model, compiled, loaded = from_pretrained(tmp_path), set(), []
+    monkeypatch.setattr(workshop, "compile_all", lambda recipes, _: compiled.update(recipes))
+    monkeypatch.setattr(launch, "entry_point", lambda recipe, _: loaded.append(recipe) or (lambda *_: 0, int))
+
+    def needs_nothing_new(work):
+        assert set(loaded) == compiled
+        warm = len(loaded)
+        work()
+        assert set() < set(loaded[warm:]) <= compiled
+
+    with simulate(target) as simulation, torch.no_grad():
+        simulation.sm_count = 97  # No other test has it, so these idle programs serve no other.
+        warm_up.warm_up(model, model.dtype)
+        layers = [*model.model.layers[0].mlp.children()][:3]
+        ms = (1, 2, 9, 17, 40, 72, 136, 264, 700, 1100, 9000)
+        needs_nothing_new(
+            lambda: [f(torch.zeros(m, f.in_features, dtype=model.dtype)) for f in layers for m in ms]
+        )
+        runner = runners.runner_for(model, 32)
+        model_plans.warm_up_runner(runner, model.config)
+        ids = torch.zeros(3, 5, dtype=torch.int64)
+        needs_nothing_new(lambda: list(loop.decode(runner, ids, 2)))
+
+
+def test_a_warm_up_leaves_what_it_cannot_have_to_the_call(folder, tmp_path, monkeypatch):
+    grouped_model(tmp_path)
+    model = from_pretrained(tmp_path)
+    monkeypatch.setattr(toolchain, "dsl_version", lambda: None)
+    layer = model.model.layers[0].mlp.up_proj
+    with simulate("sm_86") as simulation:
+        simulation.sm_count = 97
+        warm_up.warm_up(model, model.dtype)
+        with pytest.warns(RuntimeWarning, match="cute-lowbit build"):
+            layer(torch.zeros(1, layer.in_features, dtype=model.dtype))
