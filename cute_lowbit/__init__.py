@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 __all__ = [  # noqa: F405
     "BitLinear",
+    "FP4Linear",
+    "FP8Linear",
     "GPTQLinear",
     "Q4Matrix",
     "SimulationError",

@@ -90,7 +90,7 @@ def test_importing_needs_nothing_private_of_pytorch():
 def test_the_public_names():
     assert set(cute_lowbit.__all__) == {
         *("pack_int2", "unpack_int2", "quantize_activations", "bitlinear_fused_int8xint2", "BitLinear"),
-        *("Q4Matrix", "GPTQLinear", "decode_compressed", "TrellisLinear"),
+        *("Q4Matrix", "GPTQLinear", "decode_compressed", "TrellisLinear", "FP4Linear", "FP8Linear"),
         *("packbits", "unpackbits", "segment_packbits", "from_pretrained", "simulate", "SimulationError"),
     }
 

@@ -3,11 +3,13 @@
 from typing import Any
 
 from cute_lowbit.formats.bitnet.layer import BitLinear
+from cute_lowbit.formats.fp4.layer import FP4Linear
+from cute_lowbit.formats.fp8.layer import FP8Linear
 from cute_lowbit.formats.gptq.layer import GPTQLinear
 from cute_lowbit.formats.qtip.layer import TrellisLinear
 from cute_lowbit.layers.linear import PackedLinear
 
-LAYERS: list[type[PackedLinear]] = [BitLinear, GPTQLinear, TrellisLinear]
+LAYERS: list[type[PackedLinear]] = [BitLinear, GPTQLinear, TrellisLinear, FP4Linear, FP8Linear]
 
 
 def samples() -> dict[str, type[PackedLinear]]:

@@ -62,6 +62,18 @@ F64 = Format("f64", 8, 53, -1022)
 FORMATS = {"f16": F16, "f16x2": F16, "bf16": BF16, "bf16x2": BF16, "f32": F32, "f32x2": F32, "f64": F64}
 
 
+def _small_float_values(exponent_bits: int, fraction_bits: int) -> Array:
+    """The value of each bit pattern. No exponent is set aside for infinities."""
+    exponent, fraction = np.divmod(np.arange(2 ** (exponent_bits + fraction_bits)), 2**fraction_bits)
+    significand, bias = (exponent > 0) + fraction / 2**fraction_bits, 2 ** (exponent_bits - 1) - 1
+    sizes = np.ldexp(significand, np.maximum(exponent, 1) - bias)
+    return np.concatenate([sizes, -sizes])
+
+
+SMALL_FLOATS = {"e2m1x2": _small_float_values(2, 1), "e4m3x2": _small_float_values(4, 3)}
+SMALL_FLOATS["e4m3x2"][[0x7F, 0xFF]] = np.nan
+
+
 def sticky_sum(a: Array, b: Array) -> Array:
     """`a + b` rounded to odd, which a second rounding to a narrower format cannot tell from the exact sum."""
     total = a + b

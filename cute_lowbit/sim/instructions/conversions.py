@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import poison
 from ..decoding import Instruction, Step, decodes
-from ..floats import F32, FORMATS, ROUNDINGS, sticky_sum
+from ..floats import F32, FORMATS, ROUNDINGS, SMALL_FLOATS, sticky_sum
 from ..lanes import Array
 from ..registers import size_of, storage
 from .elementwise import Function, Taint, dtype_of, elementwise
@@ -85,8 +85,20 @@ def _from_fixed_point(instruction: Instruction) -> Step:
     return elementwise(instruction, convert, ["b16", "b16"])
 
 
+def _from_small_floats(instruction: Instruction, source: str) -> Step:
+    """Two numbers of 4 or 8 bits. The lower one gives the low half."""
+    if instruction.types not in (["f16x2"], ["bf16x2"]):
+        raise instruction.unknown()
+    write = writer(instruction, FORMATS[instruction.types[0]], instruction.require("rn"), flushes=False)
+    halves = write(SMALL_FLOATS[source]).astype(np.uint32)
+    pairs = (halves[:, None] << 16 | halves).ravel()
+    return elementwise(instruction, pairs.take, ["b8" if len(pairs) == 256 else "b16"])
+
+
 @decodes("cvt")
 def _convert(instruction: Instruction) -> Step:
+    if small := instruction.take(*SMALL_FLOATS):
+        return _from_small_floats(instruction, small)
     if instruction.take("s2f6x2"):
         return _from_fixed_point(instruction)
     if len(instruction.types) != 2:

@@ -1,0 +1,135 @@
+"""What FP4 and FP8 share: rows of small floats, whose sums may meet a scale for each output in fp32."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cute_lowbit.gemm.arguments import Operands, Scales
+from cute_lowbit.gemm.plan import product
+from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
+from cute_lowbit.layers.format import Format, Tensors, kernel_vector, pick
+from cute_lowbit.layers.linear import PackedLinear
+from cute_lowbit.runtime import checks
+from cute_lowbit.runtime.devices import check_target
+from cute_lowbit.runtime.hardware import ceil_div
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call, resized
+
+# Weights that are expanded at once: what a CPU's cache holds, or what keeps a GPU busy.
+_CPU_BAND, _GPU_BAND = 2**19, 2**23
+
+
+@dataclass(frozen=True)
+class SmallFloats(Format):
+    """Its `weights` are uint8 [tiles, bytes], and its `output_scales` one value or one for each row."""
+
+    @abstractmethod
+    def decoded(self, weights: torch.Tensor) -> torch.Tensor:
+        """fp32 [tiles * 16, K] for some tiles, without the output scales."""
+
+    @abstractmethod
+    def encoding(self, operand: torch.dtype, sm: int) -> Encoding:
+        """How the kernels read the weights, on a target of that number."""
+
+    @abstractmethod
+    def random_units(self, n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, None]:
+        """For the first-use check."""
+
+    def dequantize(self, tensors: Tensors) -> torch.Tensor:
+        weights, scales = tensors["weights"], tensors["output_scales"]
+        dense = weights.new_empty((len(weights) * UNIT_ROWS, self.k), dtype=torch.float32)
+        for tiles, rows in bands(weights, self.k):
+            dense[rows] = self.decoded(weights[tiles])
+        return (dense if scales is None else dense.mul_(scales[:, None]))[: self.n]
+
+    def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
+        weights, scales, bias = tensors["weights"], tensors.get("output_scales"), tensors.get("bias")
+        rows = len(weights) * UNIT_ROWS
+        out = x.new_empty((*x.shape[:-1], rows))
+        if choice.for_kernels is None:
+            return call(self._product, (x, weights, scales, bias), out) + resized(out, self.n)
+        checks.half_operand(x)
+        check_target(choice.for_kernels)
+        plan = resized(x, 8 * ceil_div(self.k, 8))
+        by_output = None if scales is None else Scales(None, scales, rows // len(scales))
+        operands = Operands(plan.result, weights, out, bias, scales=by_output)
+        sm = int(choice.for_kernels.target.removeprefix("sm_").removesuffix("a"))
+        plan += product(choice, self.encoding(x.dtype, sm), operands, self.random_units)
+        return plan + resized(out, self.n)
+
+    def _product(
+        self, x: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """The reference: weights rounded to x's dtype, and all that follows in fp32."""
+        wide = x.reshape(-1, self.k).float()
+        sums = wide.new_empty((len(wide), len(weights) * UNIT_ROWS))
+        with torch.autocast(x.device.type, enabled=False):
+            for tiles, rows in bands(weights, self.k):
+                sums[:, rows] = wide @ self.decoded(weights[tiles]).to(x.dtype).float().T
+        sums = sums if scales is None else sums.mul_(scales)
+        return (sums if bias is None else sums.add_(bias)).to(x.dtype).view(*x.shape[:-1], -1)
+
+    def exported_scales(self, tensors: Tensors, shape: Sequence[int]) -> torch.Tensor:
+        return tensors["output_scales"][: self.n].reshape(shape).clone()
+
+    def exported_bias(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        return {} if tensors["bias"] is None else {"bias": tensors["bias"][: self.n].clone()}
+
+
+class SmallFloatLinear(PackedLinear):
+    """`pickle` can't load PyTorch's float8 tensors, so they travel as bytes."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        given = state["arguments"]
+        names = [
+            name for name, value in given.items() if getattr(value, "dtype", None) == torch.float8_e4m3fn
+        ]
+        given.update({name: given[name].view(torch.uint8) for name in names})
+        return {**state, "float8_arguments": names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state, given = dict(state), state["arguments"]
+        restored = {name: given[name].view(torch.float8_e4m3fn) for name in state.pop("float8_arguments")}
+        super().__setstate__({**state, "arguments": given | restored})
+
+
+def bands(weights: torch.Tensor, k: int) -> Iterator[tuple[slice, slice]]:
+    """A few tiles at a time, and their rows."""
+    step = max(1, (_CPU_BAND if weights.is_cpu else _GPU_BAND) // (UNIT_ROWS * k))
+    for first in range(0, len(weights), step):
+        yield slice(first, first + step), slice(first * UNIT_ROWS, (first + step) * UNIT_ROWS)
+
+
+def check_matrix(name: str, value: torch.Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    checks.tensor(name, value, dtypes, dims=2)
+    if not value.numel():
+        raise ValueError(f"{name} has shape {list(value.shape)}; wanted at least one row and column")
+    if value.is_meta:
+        raise ValueError(f"{name} is on the meta device; wanted real values, since they are checked")
+
+
+def check_scales(name: str, values: torch.Tensor) -> None:
+    checks.finite(name, values)
+    if (negative := values.signbit()).any():
+        place = negative.nonzero()[0].tolist()
+        raise ValueError(f"{name} holds {values[tuple(place)].item()} at {place}; wanted no negative scale")
+
+
+def kernel_scales(values: torch.Tensor, rows: int) -> torch.Tensor:
+    """A private copy of one scale, or of one for each output."""
+    return kernel_vector(values.flatten(), 1 if values.numel() == 1 else rows)
+
+
+def cut_scales(values: torch.Tensor, runs: Sequence[range]) -> torch.Tensor:
+    return values if values.numel() == 1 else pick(values, runs)
+
+
+def joined_scales(scales: Sequence[torch.Tensor], widths: Sequence[int]) -> torch.Tensor:
+    """[N, 1], or one value if that serves all. Nothing is requantised."""
+    each = torch.cat(
+        [part.float().reshape(-1, 1).expand(n, 1) for part, n in zip(scales, widths, strict=True)]
+    )
+    return each[0] if (each == each[0]).all() else each
