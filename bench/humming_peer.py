@@ -2,8 +2,8 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +17,7 @@ from cute_lowbit.measure import bitnet, catalogue, gptq
 from cute_lowbit.measure.cases import Cell, Contender, pack_fields
 from cute_lowbit.measure.timing import Call
 from cute_lowbit.runtime.devices import Unavailable
+from cute_lowbit.runtime.workshop import usable_cores
 
 USES_PDL = {"humming": False, "humming_pdl": True}
 # It has no act-order.
@@ -61,7 +62,7 @@ def precompile(cells: list[Cell], device: str) -> None:
         return
     started = time.monotonic()
     # What fails here fails again in its own cell, where it is reported.
-    with contextlib.suppress(Exception), ThreadPoolExecutor(os.cpu_count()) as pool:
+    with contextlib.suppress(Exception), ThreadPoolExecutor(usable_cores()) as pool:
         from humming.forward import may_process_input
         from humming.kernel.humming import HummingKernel
 
@@ -71,21 +72,19 @@ def precompile(cells: list[Cell], device: str) -> None:
         def compile_quantiser(config: Any, k: int, pdl: bool) -> None:
             may_process_input(config, torch.ones(1, k, dtype=torch.bfloat16, device=device), use_pdl=pdl)
 
-        configs = {
-            shape: pool.submit(config_of, *shape) for shape in dict.fromkeys(cell[:3] for cell in cells)
-        }
-        jobs: dict[tuple, Call] = {}
-        for cell in cells:
-            if configs[cell[:3]].exception() is not None:
-                continue
-            config = configs[cell[:3]].result()
-            for pdl in USES_PDL.values():
-                texts = (config.to_str(), None, _tuning(config, cell.m, pdl))
-                jobs[texts] = partial(HummingKernel.prepare_kernels, *texts)
-                if catalogue.OPS[cell.op].problem is bitnet.Forward:
-                    jobs[cell.k, pdl] = partial(compile_quantiser, config, cell.k, pdl)
-        for job in jobs.values():
-            pool.submit(job)
+        # The layers are made here, one at a time, while the pool compiles for those before them.
+        started_jobs: set[tuple] = set()
+        for shape, same_shape in itertools.groupby(cells, key=lambda cell: cell[:3]):
+            with contextlib.suppress(Exception):
+                config = config_of(*shape)
+                for cell, pdl in itertools.product(same_shape, USES_PDL.values()):
+                    texts = (config.to_str(), None, _tuning(config, cell.m, pdl))
+                    jobs: dict[tuple, Call] = {texts: partial(HummingKernel.prepare_kernels, *texts)}
+                    if catalogue.OPS[cell.op].problem is bitnet.Forward:
+                        jobs[cell.k, pdl] = partial(compile_quantiser, config, cell.k, pdl)
+                    for key in jobs.keys() - started_jobs:
+                        started_jobs.add(key)
+                        pool.submit(jobs[key])
     print(f"Preparing humming's kernels took {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
 
 

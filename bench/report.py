@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cute_lowbit.measure import tables
 from cute_lowbit.measure.catalogue import OPS
-from cute_lowbit.measure.records import Record
+from cute_lowbit.measure.records import SWEEPS, Record
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench" / "results"
@@ -22,11 +22,17 @@ _SPEEDUPS = (
     "The best peer's time over ours in the same run: the geometric mean over shapes (and the worst shape)."
 )
 _MODELS = "The same on the layers of Qwen2.5-7B and Llama-2-13B."
+_SWEEP = (
+    "The best peer's time over ours on real layers at any M (`--suite sweep --seed {seed}`): "
+    "the geometric mean over a band's cells (and the worst cell)."
+)
 _OVERHEADS = "What each variant costs: its time over that of our plain product (and the worst shape)."
 
 
 def ratios(record: Record) -> str:
     """Every summary that the record has the cells for."""
+    if record.seed is not None:
+        return "\n\n".join([_SWEEP.format(seed=record.seed), tables.bands(record), *_missing_peers(record)])
     sections = {
         _SPEEDUPS: tables.speedups(record, {op.title: op.cells() for op in OPS.values()}),
         _MODELS: tables.speedups(record, {op.title: op.model_cells() for op in OPS.values()}),
@@ -51,9 +57,10 @@ def _missing_peers(record: Record) -> list[str]:
 def update_docs(results: Path, root: Path = ROOT) -> list[Path]:
     """Rewrite what lies between the markers in README.md and docs/benchmarks.md, and the plots there."""
     paths = [results] if results.suffix == ".json" else sorted(results.glob("*.json"))
+    paths += sorted(results.glob(f"{SWEEPS}/*.json"))
     if not paths:
         raise ValueError(f"{results} holds no record; run `python -m bench` on a GPU first")
-    records = [Record.load(path) for path in paths]
+    records = sorted(map(Record.load, paths), key=lambda record: record.device)
     pages = [root / "README.md", root / "docs" / "benchmarks.md"]
     _replace_between_markers(pages[0], [part for record in records for part in _headline(record, root)])
     _replace_between_markers(pages[1], [part for record in records for part in _details(record, root)])
@@ -67,6 +74,8 @@ def _plot_name(record: Record, subject: str) -> str:
 def _headline(record: Record, root: Path) -> list[str]:
     from cute_lowbit.measure import plots
 
+    if record.seed is not None:
+        return [ratios(record)]
     ops = [OPS[name] for name in _HEADLINE_OPS]
     name = _plot_name(record, "speedup")
     plots.speedups(record, ops, root / "docs" / name)
@@ -81,6 +90,8 @@ def _details(record: Record, root: Path) -> list[str]:
     from cute_lowbit.measure import plots
 
     versions = ", ".join(f"{package} {version}" for package, version in record.versions.items())
+    if record.seed is not None:
+        return [f"## {record.device}, at any M", f"Measured with {versions}.", ratios(record)]
     parts = [f"## {record.device}", f"Measured with {versions}. Times are in microseconds.", ratios(record)]
     for op in (OPS[name] for name in _TABULATED_OPS):
         if record.cells.keys() & op.cells():

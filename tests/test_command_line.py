@@ -124,7 +124,9 @@ def test_ctrl_c_prints_no_traceback():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     # A shell's background jobs ignore the signal, and would pass that on.
     pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(
+        command, text=True, start_new_session=True, env=os.environ | {"TQDM_DISABLE": "1"}, **pipes
+    ) as process:
         process.stdout.readline()
         time.sleep(0.1)
         os.killpg(process.pid, signal.SIGINT)

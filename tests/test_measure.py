@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import os
@@ -14,12 +15,14 @@ import numpy as np
 import pytest
 import torch
 
+from bench import __main__ as bench_command
 from bench import report
 from bench.peers import Peers
-from cute_lowbit import cli
-from cute_lowbit.measure import bits, cases, catalogue, supervisor, tables, timing, worker
+from cute_lowbit import cli, simulate
+from cute_lowbit.measure import bits, cases, catalogue, supervisor, sweep, tables, timing, worker
 from cute_lowbit.measure.cases import OURS, Cell, Contender, Op
 from cute_lowbit.measure.records import Record, Result
+from cute_lowbit.runtime import launch, workshop
 from cute_lowbit.runtime.devices import Unavailable
 from tests.support.machines import gpu_only
 
@@ -80,6 +83,15 @@ def test_rivals_take_turns(device):
     assert min(np.diff(slow_turns)) > 4
 
 
+@pytest.mark.parametrize("us", [100.0, 5000.0])
+def test_what_a_copy_does_on_first_use_stays_out_of_the_graph(device, us):
+    def copy():
+        costs = itertools.chain([us + 2.0], itertools.repeat(us))
+        return lambda: device.captured.append(next(costs))
+
+    assert timing.time_calls([copy() for _ in range(10)]) == pytest.approx(us)
+
+
 def test_an_output_that_no_replay_writes_is_poisoned(device):
     def writes_only_eagerly():
         device.captured.append(5.0)
@@ -123,6 +135,26 @@ def test_every_case_and_torch_peer_agrees_with_its_reference(on_cpu, op):
     results = worker.Contest(plan, op, cell.n, cell.k, lambda _: None).measure(cell)
     assert {impl: each.reason for impl, each in results.items() if not each.us and not plan.skips(impl)} == {}
     assert results[OURS].us == 5.0 / op.steps
+
+
+@pytest.mark.parametrize("name", [name for name, op in catalogue.OPS.items() if op.ms[0] and op.steps == 1])
+def test_the_kernels_of_the_cells_are_known_beforehand(name, monkeypatch):
+    compiled, loaded = set(), set()
+    monkeypatch.setattr(workshop, "compile_all", lambda recipes, _: compiled.update(recipes))
+    monkeypatch.setattr(launch, "entry_point", lambda recipe, _: loaded.add(recipe) or (lambda *_: 0, int))
+    skip = (f"{OURS}:wmma", f"{OURS}:tcgen05")
+    plan = worker.Plan([Cell(name, 256, 512, m) for m in (1, 40, 700)], skip=skip, device="cpu")
+    problem = catalogue.OPS[name].problem(256, 512, "cpu")
+    with simulate("sm_90a") as simulation:
+        # No other test has this count, so these idle programs serve no other.
+        simulation.sm_count = 200 + list(catalogue.OPS).index(name)
+        worker.prepare(plan)
+        for contender in (build() for impl, build in problem.builders().items() if impl not in skip):
+            for call in (call for cell in plan.cells for call in contender.calls(problem.inputs(cell.m))):
+                call()
+    assert loaded
+    assert loaded <= compiled
+    assert len(compiled - loaded) <= 1  # The quantiser, which the bare product goes without.
 
 
 def test_the_segment_reference_is_numpys():
@@ -204,6 +236,8 @@ def test_no_failure_loses_another_result(on_cpu, monkeypatch, tmp_path, capsys):
         (["--ops", "w3a8"], "--ops has 'w3a8'"),
         (["--shapes", "12by4"], "--shapes has '12by4'"),
         (["--ms", "5"], "no cell"),
+        (["--seed", "5"], "--seed is for --suite sweep"),
+        (["--suite", "sweep", "--ops", "packbits"], "no cell"),
         (["--bitgemm", "nowhere.cu"], "not a file"),
         (["--compare", __file__], "not a benchmark record"),
     ],
@@ -289,3 +323,62 @@ def test_report_rewrites_only_what_lies_between_the_markers(tmp_path):
         "test-gpu-speedup.svg",
         "test-gpu-w2a8.svg",
     }
+
+
+@pytest.mark.parametrize("seed", range(-2, 30))
+def test_a_sweep_fills_every_band_from_twelve_models(seed):
+    cells = sweep.select([], seed, [], [])
+    assert cells == sweep.select([], seed, [], []) != sweep.select([], seed + 1, [], [])
+    assert len(set(cells)) == 120
+    for op, band in itertools.product(("w2a8", "w4a16"), sweep.BANDS):
+        own = [cell for cell in cells if cell.op == op and cell.m in band]
+        assert len({cell[1:3] for cell in own}) == 12
+        assert 5 <= sum(cell.m**2 < band.start * band.stop for cell in own) <= 7
+    assert [cell for cell in cells if cell.op == "w4a16"] == sweep.select(["w4a16"], seed, [], [])
+
+
+def test_the_layers_and_shards_of_a_model():
+    models = {model.name: model for pair in sweep.MODELS for model in pair}
+    llama, qwen = models["Llama-3-8B"], models["Qwen2.5-7B"]
+    assert llama.shapes("qkv") == [(6144, 4096), (3072, 4096), (1536, 4096), (768, 4096)]
+    assert [llama.layer(kind, 2) for kind in ("o", "gate_up", "down")] == [
+        (4096, 2048),
+        (14336, 4096),
+        (4096, 7168),
+    ]
+    assert qwen.shapes("down") == [(3584, 18944), (3584, 9472), (3584, 4736)]
+    assert models["Qwen2.5-3B"].layer("qkv", 4) is None  # 2752 inner features are no whole groups.
+    assert llama._replace(key_heads=2).layer("qkv", 8) == (6 * 128, 4096)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_sweep_has_a_record_of_its_own(on_cpu, monkeypatch, tmp_path, capsys):
+    tiny = [(sweep.Model("tiny", 128 * size, 256, 1, 1, 128),) for size in (1, 2, 3, 4)]
+    monkeypatch.setattr(sweep, "MODELS", tiny)
+    plan = cli.bench.plan
+    monkeypatch.setattr(cli.bench, "plan", lambda *given: dataclasses.replace(plan(*given), device="cpu"))
+    standard, path = record_of().merge_into(tmp_path), tmp_path / "sweep" / "test-gpu.json"
+    words = ["--suite", "sweep", "--skip", "int4pack", "humming*", "int_mm", "--out"]
+    for seed, ops in ((1, ["--ops", "w2a8"]), (2, [])):
+        assert bench_command.main([*words, str(tmp_path), "--seed", str(seed), *ops]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert {Cell(*(row[name] for name in Cell._fields)) for row in rows} == set(sweep.select([], 2, [], []))
+    assert {row["impl"] for row in rows} == {OURS, "cublas"}
+    assert capsys.readouterr().out.count("1.00x (1.00)") == 15
+    assert bench_command.main([*words, str(standard)]) == 2
+    assert Record.load(standard) == record_of()
+
+
+def test_the_report_gives_a_sweep_by_band(tmp_path):
+    peers = {1: 2.0, 16: 8.0, 17: 0.5, 300: 3.0, 1024: None}
+    cells = {Cell("w2a8", 128, 256, m): {OURS: Result(1.0), "peer": Result(us)} for m, us in peers.items()}
+    cells[Cell("w4a16", 384, 128, 8192)] = {OURS: Result(2.0), "peer": Result(1.9), "slow": Result(9.0)}
+    Record("Test GPU", {}, cells, seed=7).merge_into(tmp_path)
+    (tmp_path / "docs").mkdir()
+    for name in ("README.md", "docs/benchmarks.md"):
+        (tmp_path / name).write_text(f"{report.BEGIN}{report.END}")
+    for page in report.update_docs(tmp_path, tmp_path):
+        text = " ".join(page.read_text().split())
+        assert "--seed 7" in text
+        assert "| w2a8 | 4.00x (2.00) | 0.50x (0.50) | - | - | - | no ratio at 128x256, M=1024 | 5 |" in text
+        assert "| 0.95x (0.95) | 0.95x at 384x128, M=8192 | 1 |" in text

@@ -6,6 +6,8 @@ from typing import Any
 
 from cute_lowbit.cli import options
 
+_SUITES = ("standard", "models", "all", "sweep")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, default_out=Path())
@@ -15,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_run_arguments(parser: argparse.ArgumentParser, default_out: Path) -> None:
     add = parser.add_argument
     add("--ops", nargs="+", default=[], metavar="OP", help="names or globs, such as w2a8, w4a16 or 'qtip*'")
-    add("--suite", choices=("standard", "models", "all"), default="standard", help="models: real layers")
+    add("--suite", choices=_SUITES, default="standard", help="models: real layers; sweep: drawn from --seed")
+    add("--seed", type=int, metavar="S", help="of the sweep (default: 0)")
     add("--shapes", nargs="+", default=[], metavar="NxK", help="only these shapes")
     add("--ms", nargs="+", default=[], metavar="M", help="only these token counts")
     add("--skip", nargs="+", default=[], metavar="IMPL", help="leave out these; names or globs")
@@ -34,20 +37,27 @@ def run(args: argparse.Namespace) -> int:
     else:
         record = runs.measure(plan(args, worker.Rivals()), args.out, args.timeout)
     runs.show(record)
-    runs.plot(record, args.out.parent if args.out.suffix == ".json" else args.out)
+    if record.seed is None:
+        runs.plot(record, args.out.parent if args.out.suffix == ".json" else args.out)
     return 0 if args.compare else runs.status(record)
 
 
 def plan(args: argparse.Namespace, rivals: Any) -> Any:
     """The cells and contenders that the arguments select."""
     from cute_lowbit.formats.bitnet import bitgemm
-    from cute_lowbit.measure import catalogue, timing, worker
+    from cute_lowbit.measure import catalogue, sweep, timing, worker
 
     shapes = options.shapes(args.shapes)
     ms = [int(m) for (m,) in options.parse("--ms", args.ms, r"(\d+)", "a whole number")]
     original = args.bitgemm or bitgemm.source()
     if original is not None and not original.is_file():
         raise ValueError(f"--bitgemm is {original}, which is not a file")
-    cells = catalogue.select(options.words(args.ops), args.suite, shapes, ms)
+    if args.suite == "sweep":
+        seed = args.seed or 0
+        cells = sweep.select(options.words(args.ops), seed, shapes, ms)
+    elif args.seed is None:
+        seed, cells = None, catalogue.select(options.words(args.ops), args.suite, shapes, ms)
+    else:
+        raise ValueError(f"--seed is for --suite sweep; the cells of the {args.suite} suite are fixed")
     budget_ms = timing.BUDGET_MS if args.budget_ms is None else args.budget_ms
-    return worker.Plan(cells, rivals, tuple(options.words(args.skip)), original, budget_ms)
+    return worker.Plan(cells, rivals, tuple(options.words(args.skip)), original, budget_ms, seed=seed)

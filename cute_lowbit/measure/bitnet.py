@@ -9,6 +9,7 @@ import torch
 
 import cute_lowbit
 from cute_lowbit.formats.bitnet import bitgemm, layout
+from cute_lowbit.formats.bitnet.format import BitNet
 from cute_lowbit.measure import cases
 from cute_lowbit.measure.cases import OURS, Builder, Contender, Op
 from cute_lowbit.measure.timing import Call
@@ -68,6 +69,7 @@ class Ternary(cases.Problem):
 
     def function(self) -> Contender:
         gemm = cute_lowbit.bitlinear_fused_int8xint2
+        self.packed_weights.append((BitNet.pack(self.packed, self.ws, reorders=False), "auto"))
         copies = self.cold_copies(self.packed)
         return Contender(lambda t: [functools.partial(gemm, t.a, packed, t.s, self.ws) for packed in copies])
 
@@ -110,6 +112,7 @@ class Eager(Ternary):
 
     def one_layer(self) -> Contender:
         layer = self.layer()
+        self.packed_weights.append((layer._packed, "auto"))
         return Contender(lambda t: [functools.partial(layer.matmul, t.a, t.s)])
 
 

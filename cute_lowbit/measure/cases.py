@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from cute_lowbit.gemm.select import MAINLOOPS
+from cute_lowbit.layers.format import PackedWeights
+from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.measure.timing import Call, copies_needed
 from cute_lowbit.runtime import settings
 
@@ -68,6 +70,8 @@ class Problem(ABC):
     def __init__(self, n: int, k: int, device: str) -> None:
         self.n, self.k, self.device = n, k, device
         self.is_timed = device != "cpu"  # There it is only tested.
+        self.packed_weights: list[tuple[PackedWeights, str]] = []
+        """What our contenders have been built on so far, each with its backend."""
 
     def inputs(self, m: int) -> Any:
         """Random inputs for `m` tokens."""
@@ -87,6 +91,8 @@ class Problem(ABC):
 
     def cold_copies(self, weights: Any, weight_bytes: int | None = None) -> list[Any]:
         """Enough copies of a layer or of tensors that none is still cached when its turn comes again."""
+        if isinstance(weights, PackedLinear):
+            self.packed_weights.append((weights._packed, weights.backend))
         count = copies_needed(weight_bytes or self.read_bytes) if self.is_timed else 1
         return [copy.deepcopy(weights) for _ in range(count)]
 

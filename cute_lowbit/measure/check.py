@@ -13,7 +13,7 @@ import torch
 from cute_lowbit import simulate
 from cute_lowbit.formats.bitnet import bitgemm
 from cute_lowbit.measure import catalogue, supervisor, tables, worker
-from cute_lowbit.measure.cases import OURS, Cell
+from cute_lowbit.measure.cases import BACKENDS, OURS, Cell
 from cute_lowbit.runtime import devices, toolchain
 
 _BLACKWELL = "sm_100a"
@@ -112,8 +112,11 @@ def _obstacle_to_simulation() -> str | None:
 
 
 def _simulated(names: list[str]) -> Iterator[Line]:
-    for name in names:
-        cell = Cell(name, *_SIMULATED_SHAPE, _SIMULATED_TOKENS)
+    cells = [Cell(name, *_SIMULATED_SHAPE, _SIMULATED_TOKENS) for name in names]
+    others = (OURS, *(f"{OURS}:{each}" for each in (*BACKENDS, "function", "no_pdl") if each != "tcgen05"))
+    with simulate(_BLACKWELL):
+        worker.prepare(worker.Plan(cells, skip=others, device="cpu"))
+    for cell in cells:
         try:
             yield Line(cell, "tcgen05", _simulate(cell))
         except Exception as error:

@@ -19,6 +19,8 @@ class Result(NamedTuple):
 
 
 Results = dict[str, Result]
+SWEEPS = "sweep"
+"""The folder of their records, within that of the others."""
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Record:
     device: str
     versions: dict[str, str] = field(default_factory=dict)
     cells: dict[Cell, Results] = field(default_factory=dict)
+    seed: int | None = None
+    """Of a sweep."""
 
     def update(self, newer: "Record") -> None:
         if newer.device != self.device:
@@ -47,9 +51,10 @@ class Record:
                 if result.us is None:
                     sections["not_measured"].append({**row, "reason": result.reason, "failed": result.failed})
                 else:
-                    section = "rows" if catalogue.is_standard(cell) else "model_rows"
+                    section = "rows" if self.seed is not None or catalogue.is_standard(cell) else "model_rows"
                     sections[section].append({**row, "us": round(result.us, 3)})
         parts = [f'"device": {json.dumps(self.device)}', f'"versions": {json.dumps(self.versions)}']
+        parts += [f'"seed": {self.seed}'] * (self.seed is not None)
         for name, rows in sections.items():
             parts.append(f'"{name}": [' + ",".join(f"\n  {json.dumps(row)}" for row in rows) + "]")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +66,7 @@ class Record:
     def load(cls, path: Path) -> "Record":
         try:
             data = json.loads(path.read_bytes())
-            record = cls(data["device"], data.get("versions", {}))
+            record = cls(data["device"], data.get("versions", {}), seed=data.get("seed"))
             for row in data["rows"] + data.get("model_rows", []) + data.get("not_measured", []):
                 cell = Cell(*(row[name] for name in Cell._fields))
                 result = (
@@ -75,9 +80,19 @@ class Record:
         return record
 
     def merge_into(self, out: Path) -> Path:
-        """Replace these cells in the record at `out`: a .json file, or a folder with one for each GPU."""
-        path = out if out.suffix == ".json" else out / self.file_name()
-        record = Record.load(path) if path.exists() else Record(self.device)
+        """Replace these cells in the record at `out`: a .json file, or a folder with one for each GPU.
+
+        A sweep replaces the whole of one with another seed.
+        """
+        is_sweep = self.seed is not None
+        path = out if out.suffix == ".json" else out / (SWEEPS * is_sweep) / self.file_name()
+        record = Record.load(path) if path.exists() else Record(self.device, seed=self.seed)
+        if (record.seed is not None) != is_sweep:
+            raise ValueError(
+                f"{path} {'is not' if is_sweep else 'is'} the record of a sweep; give another --out"
+            )
+        if record.seed != self.seed:
+            record = Record(record.device, seed=self.seed)
         record.update(self)
         record.save(path)
         return path

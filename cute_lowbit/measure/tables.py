@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from cute_lowbit.measure.cases import FLOOR, OURS, PLAIN, Cell, Op
 from cute_lowbit.measure.records import Record, Result, Results
+from cute_lowbit.measure.sweep import BANDS
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -83,6 +84,21 @@ def speedups(record: Record, cells_by_title: dict[str, list[Cell]]) -> str:
     return _ratio_table({title: speedups_by_m(record, cells) for title, cells in cells_by_title.items()}, min)
 
 
+def bands(record: Record) -> str:
+    """A sweep's speedups. A band where a cell has none is left blank: a mean over the rest could flatter."""
+    rows = []
+    for op in dict.fromkeys(cell.op for cell in record.cells):
+        ratios = {cell: speedup(results) or 0.0 for cell, results in record.cells.items() if cell.op == op}
+        in_bands = [[ratio for cell, ratio in ratios.items() if cell.m in band] for band in BANDS]
+        worst = min(ratios, key=ratios.__getitem__)
+        ratio = f"{ratios[worst]:.2f}x" if ratios[worst] else "no ratio"
+        means = (_mean_and_worst(values if all(values) else None, min) for values in in_bands)
+        rows.append([op, *means, f"{ratio} at {shape_name(worst)}, M={worst.m}", str(len(ratios))])
+    return markdown(
+        ["Operation", *(f"M={band[0]}-{band[-1]}" for band in BANDS), "Worst cell", "Cells"], rows
+    )
+
+
 def overheads(record: Record, ops: Iterable[Op]) -> str:
     """Our time for each variant over our time for the operation it varies, with the worst in brackets."""
 
@@ -97,10 +113,13 @@ def overheads(record: Record, ops: Iterable[Op]) -> str:
     return _ratio_table({op.title: ratios(op, op.variant_of) for op in ops if op.variant_of}, max)
 
 
-def _ratio_table(ratios: dict[str, dict[int, list[float]]], worst: Callable[[list[float]], float]) -> str:
-    def text(values: list[float] | None) -> str:
-        return f"{statistics.geometric_mean(values):.2f}x ({worst(values):.2f})" if values else "-"
+def _mean_and_worst(values: list[float] | None, worst: Callable[[list[float]], float]) -> str:
+    return f"{statistics.geometric_mean(values):.2f}x ({worst(values):.2f})" if values else "-"
 
+
+def _ratio_table(ratios: dict[str, dict[int, list[float]]], worst: Callable[[list[float]], float]) -> str:
     ms = sorted({m for row in ratios.values() for m in row})
-    rows = [[title, *(text(row.get(m)) for m in ms)] for title, row in ratios.items() if row]
+    rows = [
+        [title, *(_mean_and_worst(row.get(m), worst) for m in ms)] for title, row in ratios.items() if row
+    ]
     return markdown(["Operation", *(f"M={m}" for m in ms)], rows) if rows else ""

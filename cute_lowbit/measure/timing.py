@@ -47,13 +47,17 @@ class Graph:
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
             calls[0]()  # Compiling, and cuBLAS's workspace for this stream, must stay out of the graph.
+            if len(calls) > _MIN_COPIES:
+                self._capture(calls[:1])
+                # Twice, or a pause of the host could pass for a slow call, and leave the weights warm.
+                if all(self._first_replay_us() > _SLOW_CALL_US for _ in range(2)):
+                    calls = calls[:_MIN_COPIES]
+            for call in calls[1:]:  # So must the fence before the first use of each copy.
+                call()
             self._capture(calls)
             self.estimate_us = self._first_replay_us()
             if self.estimate_us < _MIN_GRAPH_US / 2:
                 self._capture(list(calls) * round(_MIN_GRAPH_US / self.estimate_us))
-                self.estimate_us = self._first_replay_us()
-            elif self.estimate_us > _SLOW_CALL_US * len(calls) and len(calls) > _MIN_COPIES:
-                self._capture(calls[:_MIN_COPIES])
                 self.estimate_us = self._first_replay_us()
 
     def _capture(self, calls: Sequence[Call]) -> None:

@@ -5,10 +5,12 @@ import functools
 import importlib.metadata
 import itertools
 import platform
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,10 @@ import torch
 from cute_lowbit.measure import catalogue, timing
 from cute_lowbit.measure.cases import FLOOR, OURS, Builder, Cell, Contender, Op, Problem
 from cute_lowbit.measure.records import Record, Result, Results
-from cute_lowbit.runtime.devices import Unavailable
+from cute_lowbit.runtime import workshop
+from cute_lowbit.runtime.devices import Device, Unavailable, device_for
+from cute_lowbit.runtime.plan import Choice
+from cute_lowbit.runtime.recipe import Recipe
 
 
 class Rivals:
@@ -46,12 +51,16 @@ class Plan:
     bitgemm: Path | None = None
     budget_ms: float = timing.BUDGET_MS
     device: str = "cuda"
+    seed: int | None = None  # Of a sweep, which times only `auto` and the peers.
     prepared: bool = False
     # Why an earlier worker ended, by operation, M and implementation: these are not tried again.
     crashes: dict[tuple[str, int, str], str] = field(default_factory=dict)
 
     def skips(self, impl: str) -> bool:
         return any(fnmatchcase(impl, pattern) for pattern in self.skip)
+
+    def ours(self, problem: Problem) -> dict[str, Builder]:
+        return {impl: each for impl, each in problem.builders().items() if self.seed is None or impl == OURS}
 
 
 @dataclass(frozen=True)
@@ -79,15 +88,46 @@ def describe(plan: Plan) -> Record:
 
 def work(plan: Plan, send: Callable[[Record | Step | Results], None]) -> None:
     """Send an empty record, then each cell's steps and its results."""
-    send(describe(plan))
+    send(replace(describe(plan), seed=plan.seed))
     if not plan.prepared:
-        plan.rivals.prepare(plan)
+        prepare(plan)
     for (name, n, k), cells in itertools.groupby(plan.cells, key=lambda cell: cell[:3]):
         contest = Contest(plan, catalogue.OPS[name], n, k, send)
         for cell in cells:
             send(contest.measure(cell))
         del contest
         torch.cuda.empty_cache()  # Only this returns the memory of finished graphs.
+
+
+def prepare(plan: Plan) -> None:
+    """Compile for everyone at once. What fails here fails again in its own cell, which reports it."""
+    device = device_for(torch.empty(0, device=plan.device), "auto")
+    products = (cell for cell in plan.cells if device and cell.m and catalogue.OPS[cell.op].steps == 1)
+    recipes: list[Recipe] = []
+    for (name, n, k), cells in itertools.groupby(products, key=lambda cell: cell[:3]):
+        with contextlib.suppress(Exception):
+            problem = catalogue.OPS[name].problem(n, k, plan.device)
+            recipes += _recipes(plan, problem, device, [cell.m for cell in cells])
+    with ThreadPoolExecutor(1) as beside:
+        theirs = beside.submit(plan.rivals.prepare, plan)
+        try:
+            if device:
+                workshop.compile_all(recipes, device)
+        except workshop.CompileError as error:
+            print(summarise(error), file=sys.stderr)
+        theirs.result()
+
+
+def _recipes(plan: Plan, problem: Problem, device: Device | None, ms: list[int]) -> Iterator[Recipe]:
+    problem.is_timed = False  # One copy of each layer will do.
+    for impl, build in plan.ours(problem).items():
+        if not plan.skips(impl):
+            with contextlib.suppress(Unavailable):
+                build()
+    dtype = torch.float16 if problem.operand_dtype == torch.float16 else torch.bfloat16
+    for (weights, backend), m in itertools.product(problem.packed_weights, ms):
+        with contextlib.suppress(Unavailable):
+            yield from weights.plan(Choice(device, backend), m, dtype).recipes
 
 
 class Contest:
@@ -103,8 +143,9 @@ class Contest:
         return self.op.problem(*self.shape, self.plan.device)
 
     def builders(self) -> dict[str, Builder]:
-        problem = self.problem
-        return problem.builders() | self.plan.rivals.builders(problem) | problem.originals(self.plan.bitgemm)
+        plan, problem = self.plan, self.problem
+        originals = problem.originals(plan.bitgemm) if plan.seed is None else {}
+        return plan.ours(problem) | plan.rivals.builders(problem) | originals
 
     def measure(self, cell: Cell) -> Results:
         self.announce(Step(cell))
@@ -135,7 +176,7 @@ class Contest:
         self.announce(Step(cell))
         times = timing.time_graphs(list(graphs.values()), self.plan.budget_ms)
         results |= {impl: Result(us / self.op.steps) for impl, us in zip(graphs, times, strict=True)}
-        if not self.op.host_time:
+        if not self.op.host_time and self.plan.seed is None:
             for impl in self._entrants(cell, [FLOOR], results):
                 with self._attempt(cell, impl, results):
                     if (us := self.plan.rivals.floor(self.problem, cell.m)) is not None:
