@@ -220,13 +220,16 @@ def test_any_layer_gives_back_its_checkpoint_and_keeps_no_part_of_it(seed):
 @pytest.mark.parametrize("act_order", [False, True])
 @pytest.mark.parametrize("sym", [False, True])
 @pytest.mark.parametrize("group_size", [16, 32, 64, 128, -1])
-def test_a_layer_holds_at_most_5_percent_more_than_its_checkpoint(group_size, sym, act_order):
-    made = checkpoint(128, 4096, group_size, sym=sym, act_order=act_order)
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_a_layer_holds_little_more_than_its_checkpoint(bits, group_size, sym, act_order):
+    """A zero point takes a byte, which tells only on narrow codes in small groups."""
+    made = checkpoint(128, 4096, group_size, bits=bits, sym=sym, act_order=act_order)
     layer = made.layer()
     layer(torch.zeros(1, 4096).half())
     held = [*layer.buffers(), *(value for value in vars(layer).values() if isinstance(value, torch.Tensor))]
     size = sum(tensor.untyped_storage().nbytes() for tensor in held)
-    assert size <= 1.05 * sum(tensor.nbytes for tensor in made.tensors())
+    most = 1.13 if bits < 4 and group_size in (16, 32) and not sym else 1.05
+    assert size <= most * sum(tensor.nbytes for tensor in made.tensors())
 
 
 def test_order_within_groups_spares_the_gather_most_bank_conflicts():

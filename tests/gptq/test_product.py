@@ -1,5 +1,6 @@
 """The fused product decodes every weight exactly, and sums as well as PyTorch does."""
 
+import itertools
 import random
 
 import numpy as np
@@ -10,12 +11,21 @@ from cute_lowbit import simulate
 from cute_lowbit.runtime.devices import Unavailable
 from tests.support.compare import assert_same_bits
 from tests.support.gptq import assert_as_accurate_as_torch, checkpoint
-from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, on
+from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, on, sampled
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 everywhere = on(EVERYWHERE)
 # All mainloops share the decoder, so one simulated target will do for its rarer forms.
 decoders = on(ONE_OF_EACH + GPU[1:])
+DECODERS_OF_OTHER_WIDTHS = [
+    (2, 16, False, BF16, BF16),
+    (2, 64, True, BF16, FP16),
+    (2, -1, True, FP16, FP16),
+    (3, 16, False, FP16, FP16),
+    (3, 32, True, BF16, BF16),
+    (3, 64, False, FP16, FP32),
+    (8, -1, True, BF16, FP16),
+]
 
 
 def multiply(machine, made, x, **simulation):
@@ -73,13 +83,34 @@ def test_every_code_against_every_zero_point(machine, dtype):
     check_one_hot(machine, made._replace(codes=(k + n) % 16, zeros=(k + n)[:8] * 15 % 16), dtype)
 
 
-@on(ONE_OF_EACH)
+@everywhere
 @pytest.mark.parametrize(
-    ("bits", "sym", "dtype"), [(2, False, FP16), (3, True, FP16), (8, False, FP16), (8, True, BF16)], ids=str
+    ("bits", "sym", "dtype"), [(2, False, FP16), (3, True, FP16), (3, False, BF16), (8, False, FP16)], ids=str
 )
 def test_other_widths(machine, bits, sym, dtype):
-    made = checkpoint(32, 128, bits=bits, sym=sym, act_order=True, version=1)
-    check_one_hot(machine, with_wild_scales(made, FP16), dtype, 16)
+    made = checkpoint(32, 256, bits=bits, sym=sym, act_order=True, version=1)
+    check_one_hot(machine, with_wild_scales(made, FP16), dtype)
+
+
+@decoders
+@pytest.mark.parametrize(
+    ("bits", "group_size", "sym", "dtype", "scale_dtype"),
+    sampled(
+        itertools.product([2, 3, 8], [16, 32, 64, -1], [False, True], [FP16, BF16], [FP16, BF16, FP32]),
+        lambda *case: case in DECODERS_OF_OTHER_WIDTHS,
+    ),
+    ids=str,
+)
+def test_every_decoder_of_the_other_widths(machine, bits, group_size, sym, dtype, scale_dtype):
+    made = checkpoint(32, 128, group_size, bits=bits, sym=sym)
+    check_one_hot(machine, with_wild_scales(made, scale_dtype), dtype, 16)
+
+
+@everywhere
+@pytest.mark.parametrize(("bits", "m"), [(2, 1), (3, 1), (3, 40)])
+def test_narrow_codes_in_ragged_groups_and_rings_that_wrap(machine, bits, m):
+    made = checkpoint(32, 1184, 48, bits=bits, act_order=True, bias=True)
+    check(machine, made, m, sm_count=2)
 
 
 @everywhere
@@ -192,9 +223,11 @@ def test_what_the_kernels_cannot_do_is_refused_by_name_and_announced_by_auto():
 
 @on(GPU)
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=str)
-@pytest.mark.parametrize(("n", "k"), [(2304, 4096), (200, 10944)])
-def test_real_sizes_repeat_bit_for_bit(machine, back_to_back, n, k, dtype):
-    made = checkpoint(n, k, act_order=True, bias=True)
+@pytest.mark.parametrize(
+    ("n", "k", "bits"), [(2304, 4096, 4), (200, 10944, 4), (2304, 4096, 2), (2304, 4096, 3)]
+)
+def test_real_sizes_repeat_bit_for_bit(machine, back_to_back, n, k, bits, dtype):
+    made = checkpoint(n, k, bits=bits, act_order=True, bias=True)
     layer = made.layer(machine.backend).to(machine.device)
     weights, bias = machine.put(made.weights(dtype), made.bias)
     for m in (1, 16, 48, 200, 1500):

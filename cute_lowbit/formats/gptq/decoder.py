@@ -2,6 +2,7 @@
 
 A code that is ORed into the significand of a power of two, at the bit that is worth 1, makes the
 float `power + code`. Adding `-(power + zero)` is then exact, and only the scale's product rounds.
+Codes are masked where they lie, each with the power that suits its place, so few words need a shift.
 """
 
 from typing import Any, NamedTuple
@@ -14,20 +15,21 @@ from cute_lowbit.gemm.common.decoder import Decoder
 from cute_lowbit.runtime.hardware import WARP
 
 _STEPS = 8
-_READ_BYTES = 16
 _SIGN = 0x8000
 # The powers whose bit 0 is worth 1: 1024 and 128.
 _POWER = {Float16: 0x6400, BFloat16: 0x4300}
-# Bit 4 of fp16's 64 is worth 1, so a high nibble needs no shift.
-_HIGH_NIBBLE_POWER = 0x5400
-_FP16_960 = 0x6380
+_ONE = {Float16: 0x3C00, BFloat16: 0x3F80}
+_SIGNIFICAND_BITS = {Float16: 10, BFloat16: 7}
+# A significand holds any code that starts within so many bits.
+_VIEW_BITS = {Float16: 8, BFloat16: 4}
 
 
 class _Share(NamedTuple):
-    """A lane's part of a unit. Offsets and scales are indexed [set][row g or g + 8]."""
+    """A lane's part of a unit. Scales are indexed [set][row g or g + 8]."""
 
     words: list[Int32]
-    offsets: list[list[Int32]]
+    offsets: list[Int32]
+    """For each set, `-(power + zero)` of its two rows at place 0. Empty if they are constants."""
     scales: list[list[Any]]
 
 
@@ -47,57 +49,75 @@ class GptqDecoder(Decoder):
         self.bits, self.sets, self.zero_points, self.route = bits, sets, zero_points, route
         self.scale_type = dtypes.OF[scale_type]
         self.code_type = Float16 if route == "fp32" else operand
-        self.high_nibbles_in_place = bits == 4 and self.code_type is Float16
 
     def load(self, unit: Int32, lane: Int32, table: Int32) -> _Share:
-        reads, g = self.bits // 2, lane >> 2
-        codes = [unit + lane * _READ_BYTES + read * WARP * _READ_BYTES for read in range(reads)]
-        scales = unit + reads * WARP * _READ_BYTES
-        scale_bytes = 2 * self.sets * self.scale_type.width // 8
+        g, code_bytes, scale_bytes = lane >> 2, 8 * self.bits, 2 * self.sets * self.scale_type.width // 8
+        words, scales = [], unit + WARP * code_bytes
+        for start in range(0, code_bytes, memory.WIDEST):
+            size = min(memory.WIDEST, code_bytes - start)
+            words += memory.read("shared", unit + lane * size + WARP * start, size)
         return _Share(
-            [word for address in codes for word in memory.read("shared", address, _READ_BYTES)],
-            self._offsets(scales + 8 * scale_bytes + g * (2 * self.sets)),
+            words,
+            self._offsets(scales + 8 * scale_bytes + g * (2 * self.sets)) if self.zero_points else [],
             self._scales(memory.read("shared", scales + g * scale_bytes, scale_bytes)),
         )
 
     def fragment(self, loaded: _Share, step: int) -> list[Int32]:
         which = step * self.sets // _STEPS
-        offsets, scales = loaded.offsets[which], loaded.scales[which]
         return [
-            self._scaled(dtypes.add2(self.code_type, raised, offsets[register % 2]), scales[register % 2])
-            for register, raised in enumerate(self._raised(loaded.words, step))
+            self._scaled(self._difference(loaded, which, field), loaded.scales[which][field % 2])
+            for field in range(4 * step, 4 * step + 4)
         ]
 
-    def _raised(self, words: list[Int32], step: int) -> list[Int32]:
-        """`power + code` for the four registers of a step."""
-        power = both(_POWER[self.code_type])
-        if self.bits == 8:
-            rows = words[2 * step : 2 * step + 2]
-            return [
-                dtypes.pick_bytes(row, ptx.bits(power), pick) for pick in (0x5250, 0x5351) for row in rows
-            ]
-        if self.high_nibbles_in_place:
-            nibbles = ((both(0x0F), power), (both(0xF0), both(_HIGH_NIBBLE_POWER)))
-            shifted = (words[step], ptx.shift_right(words[step], 8))
-            return [ptx.mask_and_flip(word, *nibble) for word in shifted for nibble in nibbles]
-        return [ptx.mask_and_flip(ptx.shift_right(words[step], s), both(0x0F), power) for s in (0, 4, 8, 12)]
+    def _difference(self, loaded: _Share, which: int, field: int) -> Int32:
+        """`code - zero`, for a field of that set."""
+        kind, offset = self.code_type, self._offset(loaded.offsets, which, field)
+        if self.bits == 3 and self.zero_points:
+            # Eight powers would crowd the offsets out of the registers. A factor is an immediate.
+            factor = ptx.bits(both(self._lowered(_ONE[kind], field)))
+            return dtypes.fma2(kind, self._raised(loaded.words, field, _POWER[kind]), factor, offset)
+        power = self._lowered(_POWER[kind], field)
+        return dtypes.add2(kind, self._raised(loaded.words, field, power), offset)
 
-    def _offsets(self, zeros: Int32) -> list[list[Int32]]:
-        """`-(power + zero)` for each set and row."""
-        minus_power = _SIGN | _POWER[self.code_type]
-        if not self.zero_points:
-            middle = 2 ** (self.bits - 1)
-            low = minus_power | middle
-            high = _SIGN | _HIGH_NIBBLE_POWER | middle << 4 if self.high_nibbles_in_place else low
-            return [[ptx.bits(both(low)), ptx.bits(both(high))]] * self.sets
-        pairs = [
-            dtypes.pick_bytes(word, Int32(minus_power), pick)
+    def _place(self, field: int) -> int:
+        """The bit of the significand at which a field's code starts."""
+        return field * self.bits % _VIEW_BITS[self.code_type]
+
+    def _lowered(self, power: int, field: int) -> int:
+        """A power of two, halved for each bit of the field's place."""
+        return power - (self._place(field) << _SIGNIFICAND_BITS[self.code_type])
+
+    def _raised(self, words: list[Int32], field: int, power: int) -> Int32:
+        """A field's codes, at their place in `power`. The compiler merges the shifts that fields share."""
+        (index, start), place = divmod(field * self.bits, 16), self._place(field)
+        word, mask = words[index], both(2**self.bits - 1 << place)
+        if self.bits == 8:
+            return dtypes.pick_bytes(word, ptx.bits(both(power)), 0x5351 if start else 0x5250)
+        if start >= 8 and 16 * (index + 1) % self.bits:  # A code of this byte runs on into the next word.
+            word, start = dtypes.pick_bytes(word, words[index + 1], 0x6341), start - 8
+        return ptx.mask_and_flip(ptx.shift_right(word, start - place), mask, both(power))
+
+    def _offsets(self, zeros: Int32) -> list[Int32]:
+        return [
+            dtypes.pick_bytes(word, Int32(_SIGN | _POWER[self.code_type]), pick)
             for word in memory.read("shared", zeros, 2 * self.sets)
             for pick in (0x5150, 0x5352)[: self.sets]
         ]
-        if self.high_nibbles_in_place:
-            pairs = [dtypes.add2(Float16, pair, Int32(_FP16_960 << 16)) for pair in pairs]
-        return [dtypes.spread(pair) for pair in pairs]
+
+    def _offset(self, offsets: list[Int32], which: int, field: int) -> Int32:
+        """`-(power + zero)`. One addition moves both rows' offsets to their places."""
+        if not self.zero_points:
+            middle = 2 ** (self.bits - 1) << self._place(field)
+            return ptx.bits(both(_SIGN | self._lowered(_POWER[self.code_type], field) | middle))
+        pair, (low, high) = offsets[which], (self._power_gap(field & ~1 | row) for row in range(2))
+        if low or high:
+            pair = dtypes.add2(self.code_type, pair, ptx.bits(high << 16 | low))
+        return dtypes.spread(pair)[field % 2]
+
+    def _power_gap(self, field: int) -> int:
+        """The power of place 0 less the field's. It lies in the binade below the former."""
+        place, width = self._place(field), _SIGNIFICAND_BITS[self.code_type]
+        return place and _POWER[self.code_type] - (2 << width >> place)
 
     def _scales(self, words: list[Int32]) -> list[list[Any]]:
         """For each set and row, its scale as `_scaled` takes it."""

@@ -20,6 +20,7 @@ from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call, resized
 
 _SAMPLE_GROUP_SIZE = 128
+_SAMPLE_BITS = {"gptq": 4, "gptq2": 2, "gptq3": 3, "gptq8": 8}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,11 @@ class Gptq(Format):
     g_idx_is_blank: bool
 
     OPERANDS = ("weights", "x_map", "bias")
-    SAMPLES = ("gptq", "gptq:zeros", "gptq:act_order", "gptq:zeros,act_order")
+    SAMPLES = tuple(
+        name + variant
+        for name in _SAMPLE_BITS
+        for variant in ("", ":zeros", ":act_order", ":zeros,act_order")
+    )
 
     @classmethod
     def pack(
@@ -62,7 +67,7 @@ class Gptq(Format):
             )
         zeros, storage = read_zeros(qzeros, parsed, n)
         chosen, columns = layout.choose(parsed.bits, groups, scales, zeros)
-        weights = layout.pack(qweight, scales, zeros, parsed.bits, chosen, columns)
+        weights = layout.pack(qweight, scales, zeros, chosen, columns)
         idle = (groups.bincount(minlength=len(scales)) == 0).nonzero()[:, 0]
         tensors = {
             "weights": weights,
@@ -75,16 +80,16 @@ class Gptq(Format):
 
     @classmethod
     def sample(cls, name: str, n: int, k: int, device: Any) -> PackedWeights:
-        """Four bits in groups of 128, with fp16 scales."""
-        groups, sym = ceil_div(k, _SAMPLE_GROUP_SIZE), "zeros" not in name
-        qweight = torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32, device=device)
-        zeros = torch.randint(*(8, 9) if sym else (0, 16), (groups, n), dtype=torch.uint8, device=device)
-        scales = ((0.5 + torch.rand(groups, n, device=device)) / (5 * k**0.5)).half()
-        g_idx = (torch.randperm if "act_order" in name else torch.arange)(
-            k, device=device
-        ) // _SAMPLE_GROUP_SIZE
-        config = {"bits": 4, "group_size": _SAMPLE_GROUP_SIZE, "sym": sym, "checkpoint_format": "gptq_v2"}
-        return cls.pack(qweight, encode_zeros(zeros, Zeros.AS_THEY_ARE, 4), scales, g_idx, config=config)
+        """Groups of 128, with fp16 scales."""
+        bits, size, sym = _SAMPLE_BITS.get(name.partition(":")[0], 4), _SAMPLE_GROUP_SIZE, "zeros" not in name
+        shape, middle = (ceil_div(k, size), n), 2 ** (bits - 1)
+        qweight = torch.randint(-(2**31), 2**31, (k * bits // 32, n), dtype=torch.int32, device=device)
+        low, high = (middle, middle + 1) if sym else (0, 2 * middle)
+        zeros = torch.randint(low, high, shape, dtype=torch.uint8, device=device)
+        scales = ((0.5 + torch.rand(shape, device=device)) / (0.625 * middle * k**0.5)).half()
+        g_idx = (torch.randperm if "act_order" in name else torch.arange)(k, device=device) // size
+        config = {"bits": bits, "group_size": size, "sym": sym, "checkpoint_format": "gptq_v2"}
+        return cls.pack(qweight, encode_zeros(zeros, Zeros.AS_THEY_ARE, bits), scales, g_idx, config=config)
 
     def export(self, tensors: Tensors) -> dict[str, torch.Tensor]:
         weights, bits, idle = tensors["weights"], self.config.bits, tensors["idle_groups"]
@@ -93,7 +98,7 @@ class Gptq(Format):
             tensors[name].new_empty((self.groups, self.n)) for name in ("idle_scales", "idle_zeros")
         )
         scales[idle], zeros[idle] = tensors["idle_scales"], tensors["idle_zeros"]
-        layout.unpack(weights, qweight, scales, zeros, bits, self.layout, _columns(tensors))
+        layout.unpack(weights, qweight, scales, zeros, self.layout, _columns(tensors))
         given = {"qweight": qweight, "qzeros": encode_zeros(zeros, self.zero_storage, bits), "scales": scales}
         if self.g_idx_dtype is not None:
             given["g_idx"] = self.input_groups(tensors).to(self.g_idx_dtype) * (not self.g_idx_is_blank)

@@ -3,9 +3,9 @@
 Inputs are sorted by group, and each group is padded to whole *sets*: runs of 16 to 128 columns that
 share a scale and a zero point. A unit holds, in this order:
 
-- codes, as [16-byte read][lane][step]. Lane `4g + t` has columns 2t, 2t + 8, 2t + 1 and 2t + 9 of a
-  step in the four bytes of a word. At 4 bits, low nibbles are row g and high nibbles row g + 8; at 8
-  bits each row has a word;
+- codes, as [read][lane][word]. A read is four words, or the two that are left at 3 bits. The low halves
+  of a lane's words form one bit string, and the high halves another. Field `4 * step + r` of the two
+  strings is register r of that step's fragment;
 - scales, as [g][set][row g or g + 8];
 - zero points, a byte each in the same order, unless all are in the middle of the codes' range.
 """
@@ -18,17 +18,18 @@ from torch.nn.functional import pad
 
 from cute_lowbit.formats.gptq import fields
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
+from cute_lowbit.runtime.hardware import WARP
 
 _HALVES = (torch.float16, torch.bfloat16)
 _SET_COUNTS = (1, 2, 4, 8)
 _BANKS = 32
+_STEPS, _READ_WORDS = 8, 4
 # Weights that are expanded at once: what a CPU's cache holds, or what keeps a GPU busy.
 _CPU_BAND, _GPU_BAND = 2**19, 2**23
 
 
 class Layout(NamedTuple):
     bits: int = 4
-    """4 or 8. Narrower codes are widened to 4 bits."""
     sets: int = 1
     """Per unit."""
     zero_points: bool = False
@@ -69,9 +70,9 @@ def encoding(layout: Layout, operand: torch.dtype) -> Encoding:
     exact_scales = layout.scale_dtype == operand or layout.scales_fit_both
     if operand == torch.float16:
         route, cost = ("narrow", 13) if exact_scales else ("fp32", 29)
-    elif layout.bits == 4 and exact_scales:
+    elif layout.bits < 8 and exact_scales:
         route, cost = "narrow", 15
-    elif layout.bits == 4 and layout.scale_dtype == torch.float16:
+    elif layout.bits < 8 and layout.scale_dtype == torch.float16:
         route, cost = "split", 19
     else:
         route, cost = "fp32", 29
@@ -100,7 +101,7 @@ def choose(
     fitting = [dtype for dtype in _HALVES if torch.equal(scales.to(dtype).to(scales.dtype), scales)]
     scale_dtype = fitting[0] if fitting and scales.dtype == torch.float32 else scales.dtype
     zero_points = bool((zeros != 2 ** (bits - 1)).any())
-    layouts = [Layout(max(bits, 4), s, zero_points, scale_dtype, len(fitting) == 2) for s in _SET_COUNTS]
+    layouts = [Layout(bits, s, zero_points, scale_dtype, len(fitting) == 2) for s in _SET_COUNTS]
 
     groups = groups.cpu()
     # Order within a group is free. Sorting it by bank spreads each of the gather's reads over the banks.
@@ -135,7 +136,7 @@ def _padded_order(order: torch.Tensor, sizes: torch.Tensor, widths: torch.Tensor
 
 
 def _in_stored_order(per_column: torch.Tensor) -> torch.Tensor:
-    """Reorder the last axis, step by step, as the lanes' bytes hold it."""
+    """Reorder the last axis so that a word holds lane t's columns 2t, 2t + 8, 2t + 1 and 2t + 9 of a step."""
     return per_column.unflatten(-1, (-1, 2, 8)).transpose(-1, -2).flatten(-3)
 
 
@@ -149,24 +150,52 @@ def _column_inputs(columns: Columns, k: int, layout: Layout) -> torch.Tensor:
 def _bands(weights: torch.Tensor, layout: Layout) -> Iterator[tuple[slice, list[torch.Tensor]]]:
     """A few tiles at a time: their features, and views of their codes, scales and zero points.
 
-    Codes are words indexed [tile, word of the step, g, unit, read, step, t], and the others are
-    indexed [tile, row half, g, unit, set].
+    Codes are indexed [tile, unit, word], and the others [tile, row half, g, unit, set].
     """
     units = weights.unflatten(1, (-1, layout.unit_bytes))
     tiles = max(1, (_CPU_BAND if weights.is_cpu else _GPU_BAND) // (units.shape[1] * UNIT_ROWS * UNIT_K))
-    step_words = layout.bits // 4
     for first in range(0, len(units), tiles):
         codes, scales, zeros = units[first : first + tiles].split(layout.part_bytes, dim=2)
-        words = codes.view(torch.int32).unflatten(2, (-1, 8, 4, 4 // step_words, step_words))
         per_set = [scales.view(layout.scale_dtype), zeros][: 1 + layout.zero_points]
         parts = [part.unflatten(2, (8, layout.sets, 2)).permute(0, 4, 2, 1, 3) for part in per_set]
         features = slice(first * UNIT_ROWS, (first + len(codes)) * UNIT_ROWS)
-        yield features, [words.permute(0, 6, 3, 1, 2, 5, 4), *parts]
+        yield features, [codes.view(torch.int32), *parts]
 
 
-def _widening(bits: int, layout: Layout) -> int:
-    """What narrow codes and their zero points gain, so that a symmetric layer stays symmetric."""
-    return 2 ** (layout.bits - 1) - 2 ** (bits - 1)
+def _field_places(bits: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """For each register of a lane: the word and bit where its codes start, and masks of their two parts.
+
+    The second part is in the next word. Only 3-bit codes have one.
+    """
+    start, ones = torch.arange(4 * _STEPS, dtype=torch.int32, device=device) * bits, 2**bits - 1
+    shift = start[:, None] % 16
+    inside = (0xFFFF >> shift & ones) * 0x10001
+    return start // 16, shift, inside, ones * 0x10001 - inside
+
+
+def _words_of(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """[tile, unit, word] from uint8 [features, columns in stored order]."""
+    word, shift, inside, beyond = _field_places(bits, codes.device)
+    quads = codes.view(torch.int32).view(len(codes) // UNIT_ROWS, 2, 8, -1, _STEPS, 4)
+    quads = quads.permute(4, 1, 0, 3, 2, 5).reshape(_STEPS, 2, -1)  # [step, row half, tile, unit and lane]
+    pairs = torch.stack([quads, quads >> 8], 1).flatten(0, 2)
+    words = pairs.new_zeros((2 * bits, pairs.shape[1])).index_add_(0, word, (pairs & inside) << shift)
+    if 16 % bits:
+        words.index_add_(0, (word + 1) % len(words), (pairs & beyond) >> 16 - shift)
+    reads = words.view(len(words), len(codes) // UNIT_ROWS, -1, WARP).split(_READ_WORDS)
+    return torch.cat([read.permute(1, 2, 3, 0).flatten(2) for read in reads], 2)
+
+
+def _codes_of(units: torch.Tensor, bits: int) -> torch.Tensor:
+    """The inverse of `_words_of`."""
+    word, shift, inside, beyond = _field_places(bits, units.device)
+    reads = [read.unflatten(2, (WARP, -1)) for read in units.split(WARP * _READ_WORDS, 2)]
+    words = torch.cat(reads, 3).flatten(0, 2).T.contiguous()
+    pairs = words.index_select(0, word).bitwise_right_shift_(shift).bitwise_and_(inside)
+    if 16 % bits:
+        pairs |= words.index_select(0, (word + 1) % len(words)) << 16 - shift & beyond
+    first, second = pairs.view(_STEPS, 2, 2, len(units), -1, 8, 4).unbind(1)
+    return (first | second << 8).permute(2, 1, 4, 3, 0, 5).contiguous().view(torch.uint8)
 
 
 def _feature_rows(per_feature: torch.Tensor) -> torch.Tensor:
@@ -175,38 +204,29 @@ def _feature_rows(per_feature: torch.Tensor) -> torch.Tensor:
 
 
 def pack(
-    qweight: torch.Tensor,
-    scales: torch.Tensor,
-    zeros: torch.Tensor,
-    bits: int,
-    layout: Layout,
-    columns: Columns,
+    qweight: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, layout: Layout, columns: Columns
 ) -> torch.Tensor:
     """uint8 [tiles, units * unit_bytes] from a checkpoint's codes and scales, and true zero points."""
-    inputs = _column_inputs(columns, len(qweight) * 32 // bits, layout)
+    inputs = _column_inputs(columns, len(qweight) * 32 // layout.bits, layout)
     # Padding repeats the last real column, whose weight is finite with that set's scale.
     real = torch.where(inputs >= 0, torch.arange(len(inputs), device=inputs.device), 0).cummax(0).values
     sources = _in_stored_order(inputs[real])
     set_groups = columns.set_groups[real[:: layout.set_width] // layout.set_width]
-    widening = _widening(bits, layout)
 
     shape = (-(-qweight.shape[1] // UNIT_ROWS), len(inputs) // UNIT_K * layout.unit_bytes)
     weights = qweight.new_empty(shape, dtype=torch.uint8)
     for features, (words, *per_set) in _bands(weights, layout):
-        codes = _feature_rows(fields.read_fields(qweight[:, features], bits, sources).add_(widening))
-        halves = codes.view(torch.int32).unflatten(0, (-1, 2, 8))
-        words.copy_((halves[:, 0] | halves[:, 1] << 4 if layout.bits == 4 else halves).view(words.shape))
-        for part, values in zip(per_set, (scales[:, features], zeros[:, features] + widening), strict=False):
-            part.copy_(_feature_rows(values[set_groups]).view(part.shape))
+        codes = _feature_rows(fields.read_fields(qweight[:, features], layout.bits, sources))
+        words.copy_(_words_of(codes, layout.bits))
+        for part, values in zip(per_set, (scales, zeros), strict=False):
+            part.copy_(_feature_rows(values[set_groups, features]).view(part.shape))
     return weights
 
 
 def _unpacked(parts: list[torch.Tensor], layout: Layout) -> list[torch.Tensor]:
     """A band's uint8 codes [features, columns in stored order], and scales and zeros [features, sets]."""
     words, *per_set = parts
-    codes = words.contiguous().view(torch.uint8)
-    if layout.bits == 4:
-        codes = torch.cat([codes & 15, codes >> 4], dim=1)
+    codes = _codes_of(words, layout.bits)
     if not layout.zero_points:
         per_set.append(torch.full_like(per_set[0], 2 ** (layout.bits - 1), dtype=torch.uint8))
     return [part.reshape(len(words) * UNIT_ROWS, -1) for part in (codes, *per_set)]
@@ -226,19 +246,18 @@ def unpack(
     qweight: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor,
-    bits: int,
     layout: Layout,
     columns: Columns,
 ) -> None:
     """Fill in what `pack` was given, bar the rows of groups that have no input."""
-    places = _stored_places(columns, len(qweight) * 32 // bits, layout)
-    widening, sets = _widening(bits, layout), len(columns.set_groups)
+    places = _stored_places(columns, len(qweight) * 32 // layout.bits, layout)
+    sets = len(columns.set_groups)
     for features, parts in _bands(weights, layout):
         n = qweight[:, features].shape[1]
         codes, set_scales, set_zeros = (part[:n].T for part in _unpacked(parts, layout))
-        qweight[:, features] = fields.write_fields(codes[places].sub_(widening), bits)
+        qweight[:, features] = fields.write_fields(codes[places], layout.bits)
         scales[columns.set_groups, features] = set_scales[:sets].to(scales.dtype)
-        zeros[columns.set_groups, features] = set_zeros[:sets] - widening
+        zeros[columns.set_groups, features] = set_zeros[:sets]
 
 
 def _decoded(parts: list[torch.Tensor], layout: Layout, dtype: torch.dtype) -> torch.Tensor:
