@@ -11,7 +11,7 @@ from cute_lowbit.formats.bitnet import layout
 from cute_lowbit.formats.bitnet.format import BitNet
 from cute_lowbit.formats.bitnet.functions import check_activations
 from cute_lowbit.layers import sharding
-from cute_lowbit.layers.format import PackedWeights, check_input, from_key, linear
+from cute_lowbit.layers.format import PackedWeights, check_input, from_key
 from cute_lowbit.layers.linear import PackedLinear, autocast
 from cute_lowbit.ops import quantize
 from cute_lowbit.runtime import checks
@@ -80,9 +80,9 @@ class BitLinear(PackedLinear):
         """bf16, fp16 or fp32 [..., K] -> [..., N] of the same dtype."""
         if self.norm is None:
             return super().forward(x)
-        x, operands = autocast(x), [self._buffers[name] for name in self._operands]
+        x = autocast(x)
         check_input(x, self._key, None, self._weights)
-        return linear(self.backend, self.norm(x), self._key, x.dtype, *operands)
+        return self._multiply(self.norm(x), x.dtype)
 
     def matmul(self, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
         """The rest of `forward`, bias included, for what `quantize_activations` returned. Gives bf16."""
@@ -127,7 +127,8 @@ class BitNetRowShard(sharding.RowShard):
         # As integers, magnitudes keep their order and NaN is the largest, on every kind of group.
         amax = normed.abs().amax(dim=-1, keepdim=True).float().abs().view(torch.int32)
         dist.all_reduce(amax, dist.ReduceOp.MAX, self.group)
-        return self._multiply(*quantize.reference(normed, work, amax.view(torch.float32).to(work)), x.dtype)
+        a, s = quantize.reference(normed, work, amax.view(torch.float32).to(work))
+        return sharding.without_gradient(self._multiply(a, s, x.dtype), x)
 
     def matmul(self, a: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
         """For this process's part of the codes, and the scale that all share."""
