@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Sequence
 
 import cute_lowbit
-from cute_lowbit.cli import bench, build, check, generate
+from cute_lowbit.cli import bench, build, check, generate, tune
 
-_COMMANDS = {"check": check, "bench": bench, "build": build, "generate": generate}
+_COMMANDS = {"check": check, "bench": bench, "tune": tune, "build": build, "generate": generate}
 _USER_ERRORS = (ValueError, TypeError, OSError, RuntimeError, ImportError, MemoryError)
 _INTERRUPTED = 130
 

@@ -22,12 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    shapes = options.shapes(args.shapes)
+    shapes = options.layer_shapes(args.shapes)
     if not (args.model or shapes or args.packbits):
         raise ValueError("there is nothing to build; give --model, --shapes or --packbits")
-    for n, k in shapes:
-        if min(n, k) < 1:
-            raise ValueError(f"--shapes has {n}x{k}; wanted NxK with both at least 1")
     if not (args.sm_count or TARGETS[args.target].usual_sm_count):
         raise ValueError(f"give --sm-count: there is no default for {args.target}")
     sm_counts = args.sm_count or [TARGETS[args.target].usual_sm_count]

@@ -22,3 +22,10 @@ def parse(option: str, values: list[str], pattern: str, wanted: str) -> list[tup
 def shapes(values: list[str]) -> list[tuple[int, int]]:
     """K is 0 where only a count of elements was given."""
     return [(int(n), int(k or 0)) for n, k in parse("--shapes", values, r"(\d+)(?:[xX](\d+))?", "NxK")]
+
+
+def layer_shapes(values: list[str]) -> list[tuple[int, int]]:
+    for n, k in (given := shapes(values)):
+        if min(n, k) < 1:
+            raise ValueError(f"--shapes has {n}x{k}; wanted NxK with both at least 1")
+    return given

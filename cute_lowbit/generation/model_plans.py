@@ -39,18 +39,18 @@ def warm_up_runner(runner: Runner, config: Any) -> None:
             warm_up(torch.nn.ModuleList(runner.projections()), config.dtype, between)
 
 
-def distinct_weights(checkpoint: Checkpoint) -> list[PackedWeights]:
+def distinct_weights(checkpoint: Checkpoint, place: str = "cpu") -> list[PackedWeights]:
     """One of each kind, fused projections included. All are read, since a layout depends on the values."""
     kinds = {}
-    for layer in _plain_and_fused(checkpoint):
-        kinds[kind_of(layer._packed)] = PackedWeights(layer._format, layer._packed.buffers())
+    for layer in _plain_and_fused(checkpoint, torch.device(place)):
+        kinds[kind_of(layer._packed)] = layer._packed
     return list(kinds.values())
 
 
-def _plain_and_fused(checkpoint: Checkpoint) -> Iterator[PackedLinear]:
+def _plain_and_fused(checkpoint: Checkpoint, place: torch.device) -> Iterator[PackedLinear]:
     siblings: dict[str, PackedLinear] = {}
     parent = None
-    for name, layer in checkpoint.packed_layers(torch.device("cpu"), "auto"):
+    for name, layer in checkpoint.packed_layers(place, "auto"):
         yield layer
         owner, _, leaf = name.rpartition(".")
         siblings, parent = {**(siblings if owner == parent else {}), leaf: layer}, owner

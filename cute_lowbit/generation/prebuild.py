@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cute_lowbit import checkpoints
 from cute_lowbit.formats import registry
+from cute_lowbit.gemm import tuning
 from cute_lowbit.ops.packbits.plans import every_kernel
 from cute_lowbit.runtime import cache, trust, workshop
 from cute_lowbit.runtime.devices import Device
@@ -26,6 +27,7 @@ def build_all(args: argparse.Namespace, shapes: list[tuple[int, int]], sm_counts
         plans += model_plans(Checkpoint(args.model, args.dtype), choices)
     recipes = dict.fromkeys(recipe for plan in plans for recipe in plan.recipes)
     build_libraries(list(recipes), Device(args.target, sm_counts[0]), args.out)
+    tuning.export(args.out)
     print(f"{args.out} has the {len(recipes)} kernels")
 
 
