@@ -14,6 +14,7 @@ _TORCH_PEERS: dict[type[Problem], dict] = {
     gptq.Int4: {"cublas": torch_peers.fp16_matmul, "int4pack": torch_peers.int4pack},
     gptq.ZeroPoints: {"cublas": torch_peers.fp16_matmul, "int4pack": torch_peers.int4pack},
     gptq.ActOrder: {"cublas": torch_peers.fp16_matmul},
+    gptq.OtherWidth: {"cublas": torch_peers.fp16_matmul},
     qtip.Trellis: {"cublas": torch_peers.fp16_matmul},
     qtip.Layer: {"cublas": torch_peers.fp16_matmul},
 }
