@@ -35,7 +35,7 @@ def test_a_registered_format_is_built_checked_and_timed(monkeypatch, tmp_path, c
     monkeypatch.setattr(registry, "LAYERS", [*registry.LAYERS, ToyLinear])
     monkeypatch.setattr(catalogue, "OPS", catalogue.every_op())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(prebuild, "build_library", lambda recipe, *_: tmp_path / recipe.kernel)
+    monkeypatch.setattr(prebuild, "build_libraries", lambda recipes, *_: print(recipes))
     assert len(catalogue.select(["toy"])) == len(catalogue.select(["w4a16"]))
     assert cli.main(["check", "--ops", "toy"]) == 0
     assert (
