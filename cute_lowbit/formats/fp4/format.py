@@ -57,10 +57,10 @@ class Fp4(small_floats.SmallFloats):
         weights = layout.pack(codes, scales, chosen)
         rows = len(weights) * UNIT_ROWS
         by_output = None if global_scale is None else small_floats.kernel_scales(global_scale, rows)
-        by_input = None if input_scale is None else small_floats.kernel_scales(input_scale, 1)
+        by_input = None if input_scale is None else small_floats.kernel_scales(input_scale.float(), 1)
         both = None
         if activations == "fp4" and by_input is not None:
-            both = by_input.float() * (1 if by_output is None else by_output.float())
+            both = by_input * (1 if by_output is None else by_output.float())
         tensors = {"weights": weights, "output_scales": by_output, "input_scale": by_input}
         tensors |= {"w4a4_scales": both, "bias": kernel_vector(bias, rows), **muted}
         global_shape, input_shape = (

@@ -9,7 +9,10 @@ import torch
 NVFP4_BLOCK, MXFP4_BLOCK = 16, 32
 SCALE_DTYPES = {NVFP4_BLOCK: torch.float8_e4m3fn, MXFP4_BLOCK: torch.uint8}
 LARGEST_CODE, LARGEST_E4M3, LEAST_E4M3 = 6, 448, 2.0**-9
-_EXPONENT_BITS, _FRACTION_BITS = 0x7F800000, 23
+EXPONENT_BITS, FRACTION_BITS = 0x7F800000, 23
+"""Of fp32."""
+CARRY_FROM_7 = 1 << FRACTION_BITS - 2
+"""Added to a float's bits, it raises the exponent if the significand is at least 7 / 4."""
 _BAND = 2**22
 
 
@@ -27,7 +30,7 @@ def scale_values(scales: torch.Tensor, block: int) -> torch.Tensor:
 def nearest(values: torch.Tensor) -> torch.Tensor:
     """The nearest code's value, for fp32. Ties go to the even code."""
     values = values.clamp(-LARGEST_CODE, LARGEST_CODE)
-    spacing = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp(min=1) / 2
+    spacing = (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp(min=1) / 2
     return (values / spacing).round() * spacing
 
 
@@ -38,10 +41,9 @@ def _codes(values: torch.Tensor) -> torch.Tensor:
     return fields[..., ::2] | fields[..., 1::2] << 4
 
 
-def exponents(largest: torch.Tensor, limit: float) -> torch.Tensor:
-    """The least MXFP4 scales under which `largest` stays below `limit`, which is between 4 and 8."""
-    carry = int((2 - limit / 4) * 2**_FRACTION_BITS)
-    return ((largest.view(torch.int32) + carry >> _FRACTION_BITS) - 2).clamp(0, 252).to(torch.uint8)
+def exponents(largest: torch.Tensor) -> torch.Tensor:
+    """The least MXFP4 scales under which `largest` stays below 7, so that it rounds to a code."""
+    return ((largest.view(torch.int32) + CARRY_FROM_7 >> FRACTION_BITS) - 2).clamp(0, 252).to(torch.uint8)
 
 
 def quantise(
@@ -60,7 +62,7 @@ def quantise(
         blocks = band.float().unflatten(1, (-1, block))
         largest = blocks.abs().amax(-1, keepdim=True)
         if global_scale is None:
-            scales = exponents(largest, limit=7)
+            scales = exponents(largest)
             divisors = scale_values(scales, block)
         else:
             wanted = (largest / (LARGEST_CODE * global_scale)).where(largest > 0, 1)
