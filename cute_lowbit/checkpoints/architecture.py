@@ -30,8 +30,20 @@ _NEVER_READ = (
 )
 
 
-def configure(path: Path, settings: dict[str, Any], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The transformers config with the caller's overrides, and the options that were not overrides."""
+def configure(
+    path: Path, settings: dict[str, Any], options: dict[str, Any], given: Any = None
+) -> tuple[Any, dict[str, Any]]:
+    """The transformers config with the caller's overrides, and the options that were not overrides.
+
+    A `given` config already has its overrides.
+    """
+    if given is not None:
+        _check_limits(path, given.to_dict())
+        config = copy.deepcopy(given)
+        for each in (config, config.get_text_config()):
+            for key in CONFIG_KEYS:
+                vars(each).pop(key, None)
+        return config, options
     model_type = settings.get("model_type")
     known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     if not known or not _classes(transformers.CONFIG_MAPPING[model_type]):
@@ -81,13 +93,14 @@ def _classes(config_class: type) -> list[Any]:
     return [table[config_class] for table in tables if config_class in table]
 
 
-def skeleton(path: Path, config: Any, tensors: Tensors) -> Any:
+def skeleton(path: Path, config: Any, tensors: Tensors, model_class: Any = None) -> Any:
     """The dense model, on the meta device."""
     layers = getattr(config.get_text_config(), "num_hidden_layers", None)
     if isinstance(layers, int) and layers > len(tensors):
         raise ValueError(f"{path} has {layers} layers, and {tensors.path.name} only {len(tensors)} tensors")
-    classes = _classes(type(config))
-    model_class = next((c for c in classes if c.__name__ in (config.architectures or ())), classes[0])
+    if model_class is None:
+        classes = _classes(type(config))
+        model_class = next((c for c in classes if c.__name__ in (config.architectures or ())), classes[0])
     try:
         if model_class.config_class is type(config.get_text_config()):
             config = config.get_text_config()

@@ -11,7 +11,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
-from cute_lowbit.checkpoints import architecture, files, wrappers
+from cute_lowbit.checkpoints import adapters, architecture, files, wrappers
 from cute_lowbit.checkpoints.files import Tensors, read_json
 from cute_lowbit.checkpoints.methods import method_of
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
@@ -24,19 +24,36 @@ _CAST_AT_ONCE = 2**18
 class Checkpoint:
     """Opening one checks its settings and finds a use for every tensor. It reads none of them."""
 
-    def __init__(self, source: str | os.PathLike[str], dtype: Any = None, **options: Any) -> None:
-        """`options` are the hub's, or override the config. The others are left in `self.options`."""
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        dtype: Any = None,
+        *,
+        quantize: str | None = None,
+        activations: str | None = None,
+        takes_fp32: bool = False,
+        model_class: type | None = None,
+        config: Any = None,
+        **options: Any,
+    ) -> None:
+        """`options` are the hub's, or override the config. The others are left in `self.options`.
+
+        The reference `takes_fp32`, and most kernels don't. transformers' loaders choose the `model_class`
+        themselves, and may have made the `config`.
+        """
         hub_options = {key: options.pop(key) for key in options.keys() & files.HUB_OPTIONS}
-        self.folder = files.whole_model(files.locate(source, **hub_options))
-        files.refuse_adapter(self.folder)
+        folder, self.adapter = adapters.resolve(files.locate(source, **hub_options), **hub_options)
+        self.folder = files.whole_model(folder)
         path = self.folder / "config.json"
         self._settings = read_json(path)
-        self.method = method_of(self.folder, self._settings)
-        config, self.options = architecture.configure(path, self._settings, options)
+        self.method = method_of(self.folder, self._settings, quantize)
+        config, self.options = architecture.configure(path, self._settings, options, config)
         self.tensors = Tensors(self.folder, self.method.settings.get("model_file_base_name"))
-        self.skeleton = architecture.skeleton(path, config, self.tensors)
+        self.skeleton = architecture.skeleton(path, config, self.tensors, model_class)
         self.config = config if type(config) is type(self.skeleton.config) else config.get_text_config()
-        self.config.dtype = _dtype(dtype, config.dtype or config.get_text_config().dtype, self.method)
+        self.config.dtype = _dtype(
+            dtype, config.dtype or config.get_text_config().dtype, self.method, takes_fp32
+        )
         self.scaled_activations = [
             wrappers.scale_activation(self.skeleton, name, self.tensors)
             for name in self.method.scaled_activations(self.tensors)
@@ -47,7 +64,7 @@ class Checkpoint:
         self.slots: list[Slot] = []
         self.dense_slots: list[Slot] = []
         self._embeddings: list[Slot] = []
-        self._find_slots()
+        self._find_slots(activations)
         self.stored_names: dict[str, str] = {}
         """Of the dense tensors, by their names in the model."""
         self._converted: list[str] = []
@@ -55,7 +72,8 @@ class Checkpoint:
         self._parts: dict[str, list[str]] = defaultdict(list)
         self._assign_tensors()
 
-    def _find_slots(self) -> None:
+    def _find_slots(self, activations: str | None) -> None:
+        self.method.select(self.skeleton)
         stored_names, head = self._names.modules(), self.skeleton.get_output_embeddings()
         for name, module in self.skeleton.named_modules():
             if isinstance(module, torch.nn.Linear | Conv1D):
@@ -66,7 +84,18 @@ class Checkpoint:
                 continue
             n, k = module.weight.T.shape if is_transposed else module.weight.shape
             has_bias, stored = getattr(module, "bias", None) is not None, stored_names.get(name, name)
-            slot = Slot(name, stored, n, k, has_bias, role, self.tensors, self.config.dtype)
+            slot = Slot(
+                name,
+                stored,
+                n,
+                k,
+                has_bias,
+                role,
+                self.tensors,
+                self.config.dtype,
+                is_transposed,
+                activations,
+            )
             packed = self._embeddings if role == "embedding" else self.slots
             (packed if self.method.is_quantised(slot) else self.dense_slots).append(slot)
         if any(slot.role == "head" for slot in self.slots):
@@ -77,6 +106,9 @@ class Checkpoint:
         slots = [*self.slots, *self._embeddings]
         packed, names, provided = {slot.stored_name for slot in slots}, self._names, set()
         for stored in self.tensors.names():
+            if self.method.is_unused(stored):
+                self._unused.append(stored)
+                continue
             owners = accumulate(stored.split("."), "{}.{}".format)
             if owner := next((owner for owner in owners if owner in packed), None):
                 self._parts[owner].append(stored[len(owner) + 1 :])
@@ -92,6 +124,8 @@ class Checkpoint:
                 self._unused.append(stored)
             elif not names.is_computed(stored):
                 raise self._stray(stored)
+        if not self.slots and not self.method.marks:
+            raise ValueError(f"{self.tensors.path} holds no linear layer whose width that format can take")
         if not self.slots:
             raise ValueError(
                 f"{self.tensors.path} holds no {self.method.marks[0]} tensor, "
@@ -121,12 +155,12 @@ class Checkpoint:
     def _build(self, slot: Slot, backend: str) -> PackedLinear:
         arguments = self.method.read(slot)
         for part in self._parts[slot.stored_name]:
-            if part not in slot.dtypes:
+            if part not in slot.parts:
                 raise slot.error(part, "is no part of such a layer, and ignoring it could change the numbers")
         try:
             return self.method.build(backend, **arguments)
         except (ValueError, TypeError) as error:
-            paths = {str(self.tensors.file_of(f"{slot.stored_name}.{part}")) for part in slot.dtypes}
+            paths = {str(self.tensors.file_of(f"{slot.stored_name}.{part}")) for part in slot.parts}
             raise ValueError(f"{' and '.join(sorted(paths))}: in {slot.stored_name}, {error}") from error
 
     def dense_tensors(self) -> dict[str, torch.Tensor]:
@@ -148,7 +182,8 @@ class Checkpoint:
 
     def unused_tensors(self) -> dict[str, torch.Tensor]:
         """Those that only other programs run. They are kept so that saving loses nothing."""
-        return {name: self.tensors.read(name) for name in self._unused}
+        kept = {name: tensor for slot in self.slots for name, tensor in slot.kept.items()}
+        return kept | {name: self.tensors.read(name) for name in self._unused}
 
     def generation_config(self) -> Any:
         """Settings that contradict each other are left for `generate` to refuse."""
@@ -176,10 +211,11 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.view(dtype)
 
 
-def _dtype(asked: Any, configured: Any, method: Method) -> torch.dtype:
+def _dtype(asked: Any, configured: Any, method: Method, takes_fp32: bool) -> torch.dtype:
     if asked is None or asked == "auto":
-        return configured if configured in method.activations else method.activations[0]
+        return configured if configured in method.dtypes else method.dtypes[0]
     dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
-    if not isinstance(dtype, torch.dtype) or dtype not in method.activations:
-        raise ValueError(f"dtype is {asked!r}; wanted {' or '.join(map(str, method.activations))}")
+    if not isinstance(dtype, torch.dtype) or dtype not in (*method.dtypes, *[torch.float32] * takes_fp32):
+        otherwise = "" if torch.float32 in method.dtypes else ", or on a CPU torch.float32"
+        raise ValueError(f"dtype is {asked!r}; wanted {' or '.join(map(str, method.dtypes))}{otherwise}")
     return dtype

@@ -20,12 +20,20 @@ _PICKLES = (".bin", ".pt", ".pth")
 _WEIGHT_SUFFIXES = (".safetensors", *_PICKLES)
 _TRAINING_STATE = ("training_args", "optimizer", "scheduler", "rng_state")
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+MODELOPT_FILE = "hf_quant_config.json"
+ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model"
 PREVIOUS = ".cute_lowbit-previous"
 """Holds the old model while `save_pretrained` replaces it."""
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 
 
-def locate(source: str | os.PathLike[str], subfolder: str = "", weights: bool = True, **options: Any) -> Path:
+def locate(
+    source: str | os.PathLike[str],
+    subfolder: str = "",
+    weights: bool = True,
+    small: Sequence[str] = SMALL_FILES,
+    **options: Any,
+) -> Path:
     """The folder itself, or a download of that hub repository. Pickles are fetched only as a last resort."""
     path = Path(source).expanduser()
     if path.is_dir():
@@ -44,8 +52,8 @@ def locate(source: str | os.PathLike[str], subfolder: str = "", weights: bool = 
         return Path(str(snapshot), subfolder)
 
     try:
-        folder = download(*SMALL_FILES, *["*.safetensors"] * weights)
-        if weights and not any(folder.glob("*.safetensors")):
+        folder = download(*small, *["*.safetensors"] * weights)
+        if weights and all(path.stem == ADAPTER_WEIGHTS for path in folder.glob("*.safetensors")):
             download(*(f"*{suffix}" for suffix in _PICKLES))
     except OSError as error:
         raise FileNotFoundError(f"{source} is not a folder, and the hub did not give it: {error}") from error
@@ -56,14 +64,6 @@ def whole_model(folder: Path) -> Path:
     """The folder, unless a save was killed in the midst of replacing its model."""
     is_interrupted = not (folder / "config.json").exists() and (folder / PREVIOUS / "config.json").exists()
     return folder / PREVIOUS if is_interrupted else folder
-
-
-def refuse_adapter(folder: Path) -> None:
-    if (folder / "adapter_config.json").exists():
-        raise ValueError(
-            f"{folder} holds adapter_config.json, and adapters are not supported; "
-            "move the adapter's files elsewhere to use the model without it"
-        )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -159,7 +159,7 @@ def _find_weights(folder: Path, base_name: object) -> Path:
                     return folder / name
     for suffix in _WEIGHT_SUFFIXES:
         found = sorted(folder.glob(f"*{suffix}.index.json")) or sorted(folder.glob(f"*{suffix}"))
-        found = [path for path in found if not path.name.startswith((".", *_TRAINING_STATE))]
+        found = [path for path in found if not path.name.startswith((".", ADAPTER_WEIGHTS, *_TRAINING_STATE))]
         if len(found) == 1:
             return found[0]
         if found:

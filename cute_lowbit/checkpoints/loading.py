@@ -7,11 +7,15 @@ from typing import Any
 import torch
 import transformers
 
-from cute_lowbit.checkpoints import parallel
+from cute_lowbit.checkpoints import adapters, parallel
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
-from cute_lowbit.checkpoints.quantizer import Job, JobConfig
+from cute_lowbit.checkpoints.methods import rounding
+from cute_lowbit.checkpoints.quantizer import NAME, Job, StoredConfig, StoredLayer
+from cute_lowbit.formats.registry import FP4Linear
+from cute_lowbit.layers.warm_up import warm_up
 from cute_lowbit.runtime.devices import check_backend
 
+_ACTIVATIONS = ("exact", "fp4", "auto")
 _REFUSED = {
     **dict.fromkeys(
         ("config", "quantization_config", "state_dict", "ignore_mismatched_sizes", "variant", "gguf_file"),
@@ -28,34 +32,59 @@ def load(
     source: str | os.PathLike[str],
     *,
     backend: str,
+    quantize: str | None = None,
+    activations: str | None = None,
     device_map: Any = None,
     tensor_parallel: Any = None,
     output_loading_info: bool = False,
     generation_config: Any = None,
+    adapter_name: str = "default",
+    given_config: Any = None,
     **options: Any,
 ) -> Any:
     check_backend(backend)
-    for name in options.keys() & _REFUSED.keys():
-        raise TypeError(f"from_pretrained takes no {name}: {_REFUSED[name]}")
+    _check_choice("quantize", quantize, rounding.CHOICES)
+    _check_choice("activations", activations, _ACTIVATIONS)
+    for name, reason in _REFUSED.items():
+        if (value := options.pop(name, None)) is not None and value is not False:
+            raise TypeError(f"from_pretrained takes no {name}: {reason}")
     if not options.pop("weights_only", True):
         raise ValueError("weights_only is False; pickles are read only with weights_only=True")
     options.pop("trust_remote_code", None)  # No code in a repository is ever run.
-    options.setdefault("dtype", options.pop("torch_dtype", None))
+    old_name = options.pop("torch_dtype", None)
+    options["dtype"] = options.get("dtype") or old_name
     device, group = parallel.place(_device(device_map), tensor_parallel)
-    checkpoint = Checkpoint(source, **options)
+    checkpoint = Checkpoint(
+        source,
+        quantize=quantize,
+        activations=activations,
+        takes_fp32=device.type == "cpu" or backend == "torch",
+        config=given_config,
+        **options,
+    )
+    adapter_config: Any = adapters.read_config(checkpoint.adapter) if checkpoint.adapter else None
+    if checkpoint.adapter and group is not None:
+        raise ValueError(
+            f"{checkpoint.adapter} holds an adapter, which can't be split; pass tensor_parallel=False"
+        )
     partition = None if group is None else parallel.Partition(checkpoint, group)
 
     # These come first, so that the scratch of repacking is gone before the dense tensors need their room.
-    layers = {
-        name: partition.split(name, layer) if partition else layer
-        for name, layer in checkpoint.packed_layers(device, backend)
-    }
+    layers, has_fp4 = {}, False
+    for name, layer in checkpoint.packed_layers(device, backend):
+        layers[name] = partition.split(name, layer) if partition else layer
+        has_fp4 |= isinstance(layer, FP4Linear)
+    if activations == "fp4" and not has_fp4:
+        raise ValueError(f"activations is 'fp4', and {source} has no FP4 layer; leave it out")
     dense, config, method = checkpoint.dense_tensors(), checkpoint.config, checkpoint.method
     job = Job(
         method,
         method.quantization_config(checkpoint.slots, checkpoint.dense_slots),
         layers,
-        {slot.name: (slot.stored_name, slot.dtypes) for slot in checkpoint.slots},
+        {
+            slot.name: StoredLayer(slot.stored_name, slot.parts, slot.is_transposed)
+            for slot in checkpoint.slots
+        },
         checkpoint.stored_names,
         checkpoint.unused_tensors(),
         checkpoint.scaled_activations,
@@ -64,7 +93,7 @@ def load(
         backend,
         partition,
     )
-    config.quantization_config = JobConfig(job)
+    config.quantization_config = StoredConfig({"quant_method": NAME}, job)
     model, report = type(checkpoint.skeleton).from_pretrained(
         None,
         config=config,
@@ -77,8 +106,19 @@ def load(
     for name in sorted(report["missing_keys"]):
         raise checkpoint.tensors.error(name, "is missing")
     model.generation_config = copy.deepcopy(generation_config) or checkpoint.generation_config()
-    model.name_or_path = model.config.name_or_path = os.fspath(source)
+    is_only_adapter = checkpoint.adapter not in (None, checkpoint.folder)
+    name = adapter_config.base_model_name_or_path if is_only_adapter else os.fspath(source)
+    model.name_or_path = model.config.name_or_path = name
+    if checkpoint.adapter:
+        adapters.apply(model, checkpoint.adapter, adapter_config, adapter_name)
+    if device.type == "cuda":
+        warm_up(model, config.dtype)
     return (model, report) if output_loading_info else model
+
+
+def _check_choice(name: str, value: Any, allowed: tuple[str, ...]) -> None:
+    if value is not None and value not in allowed:
+        raise ValueError(f"{name} is {value!r}; wanted {', '.join(map(repr, allowed))} or None")
 
 
 def _device(device_map: Any) -> torch.device | None:
@@ -92,7 +132,8 @@ def _device(device_map: Any) -> torch.device | None:
         device = torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
     except (ValueError, RuntimeError, TypeError) as error:
         raise ValueError(
-            f"device_map is {device_map!r}; wanted one device or 'auto' (use torchrun for several)"
+            f"device_map is {device_map!r}; wanted one device or 'auto'. To spread a model over GPUs, "
+            "leave it out and run `torchrun --nproc-per-node N`, which splits every layer"
         ) from error
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device_map is {device_map!r}, and PyTorch sees no GPU")

@@ -30,6 +30,9 @@ def save_pretrained(
     variant: str | None = None,
     **options: Any,
 ) -> None:
+    if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves the adapter alone.
+        given = {"push_to_hub": push_to_hub, "max_shard_size": max_shard_size, "variant": variant}
+        return original(model, save_directory, is_main_process, state_dict, **given, **options)
     if state_dict is not None or variant is not None:
         raise TypeError("a model with packed layers is saved whole, with no state_dict and no variant")
     tensors = model.hf_quantizer.stored_tensors(model)

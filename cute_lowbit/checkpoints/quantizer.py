@@ -4,19 +4,26 @@ transformers loads the dense tensors around empty places, and the packed layers 
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from cute_lowbit.checkpoints import overrides
-from cute_lowbit.checkpoints.methods.base import Method
+from cute_lowbit.checkpoints import expansion, overrides
+from cute_lowbit.checkpoints.methods.base import Method, Parts
 from cute_lowbit.checkpoints.parallel import Partition
 from cute_lowbit.checkpoints.wrappers import Rotated, Rotation, ScaledActivation
 
 NAME = "cute_lowbit"
+
+
+class StoredLayer(NamedTuple):
+    name: str
+    """In the checkpoint."""
+    parts: Parts
+    is_transposed: bool
 
 
 @dataclass
@@ -25,10 +32,9 @@ class Job:
 
     method: Method
     settings: dict[str, Any] | None
-    layers: dict[str, torch.nn.Module]
+    layers: dict[str, Any]
     """Those that are not yet in the model."""
-    stored_layers: dict[str, tuple[str, dict[str, torch.dtype]]]
-    """Each packed layer's name in the checkpoint, and the dtypes of its tensors there."""
+    stored_layers: dict[str, StoredLayer]
     stored_names: dict[str, str]
     unused: dict[str, torch.Tensor]
     scaled_activations: list[tuple[str, int]]
@@ -43,15 +49,21 @@ class Job:
 
 
 @register_quantization_config(NAME)
-class JobConfig(QuantizationConfigMixin):
-    def __init__(self, job: Job) -> None:
-        self.quant_method, self.job = NAME, job
+class StoredConfig(QuantizationConfigMixin):
+    """A checkpoint's settings, unparsed. Under `register()` it serves every method that we read."""
+
+    def __init__(self, settings: dict[str, Any], job: Job | None = None) -> None:
+        self.quant_method, self.settings, self.job = NAME, settings, job
+
+    @classmethod
+    def from_dict(cls, settings: dict[str, Any]) -> "StoredConfig":
+        return cls(settings)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self.to_dict().get(key, default)
+        return self.settings.get(key, default)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": NAME}
+        return dict(self.settings)
 
 
 @register_quantizer(NAME)
@@ -59,26 +71,37 @@ class Quantizer(HfQuantizer):
     requires_calibration = True
 
     @property
+    def job(self) -> Job:
+        return self.quantization_config.job
+
+    @property
     def is_trainable(self) -> bool:
-        return False
+        """With adapters."""
+        return True
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        if self.job is None:
+            raise ValueError("cute_lowbit loads a low-bit model only from its folder or hub id")
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        job = self.quantization_config.job
+        job = self.job
         for name in job.layers:
             model.set_submodule(name, _Vacancy(model.get_submodule(name)))
         for name, width in job.scaled_activations:
             model.set_submodule(name, ScaledActivation(model.get_submodule(name), width))
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        job = self.quantization_config.job
+        job = self.job
         if job.partition:
             job.partition.split_dense_parts(model)
         model.to(job.device)
         while job.layers:
-            model.set_submodule(*job.layers.popitem())
+            name, layer = job.layers.popitem()
+            layer._is_hf_initialized = True  # Or a model that takes this one in would try to fill it.
+            model.set_submodule(name, layer)
         for name, width in job.rotated:
             rotation: torch.nn.Module = Rotation(width, job.backend).to(job.device)
             if job.partition:
@@ -89,20 +112,37 @@ class Quantizer(HfQuantizer):
             model.config.quantization_config = job.settings
         return model.eval()
 
+    def _dequantize(self, model: Any, dtype: torch.dtype) -> Any:
+        self._check_whole("dequantize")
+        transposed = {name for name, stored in self.job.stored_layers.items() if stored.is_transposed}
+        expansion.expand(model, transposed, dtype)
+        model.config.dtype = dtype
+        for each in (module for module in model.modules() if hasattr(module, "config")):
+            for key in ("quip_params", "_is_quantized"):
+                vars(each.config).pop(key, None)
+        return model
+
+    def _check_whole(self, verb: str) -> None:
+        if self.job.partition:
+            raise ValueError(
+                f"this process holds a part of the model; {verb} one loaded with tensor_parallel=False"
+            )
+
     def stored_tensors(self, model: Any) -> dict[str, torch.Tensor]:
         """Everything that a checkpoint of the model holds, under the names that it came with."""
-        job = self.quantization_config.job
-        if job.partition:
+        job = self.job
+        self._check_whole("save")
+        if hasattr(model, "peft_config"):
             raise ValueError(
-                "this process holds a part of the model; save one loaded with tensor_parallel=False"
+                "the model holds an adapter; save the PeftModel, or unload() it to save the base"
             )
         stored = dict(job.unused)
         dense: dict[str, torch.Tensor] = {}
         converted: dict[str, torch.Tensor] = {}
         for name, module in _modules_to_save(model, "", job.stored_layers):
             if name in job.stored_layers:
-                stored_name, dtypes = job.stored_layers[name]
-                for part, tensor in job.method.write(module, dtypes).items():
+                stored_name, parts, _ = job.stored_layers[name]
+                for part, tensor in job.method.write(name, module, parts).items():
                     stored[f"{stored_name}.{part}"] = tensor.to("cpu", memory_format=torch.contiguous_format)
             else:
                 module._save_to_state_dict(dense, f"{name}." if name else "", keep_vars=False)

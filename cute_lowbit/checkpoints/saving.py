@@ -26,7 +26,11 @@ _OURS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|(gener
 
 def save(model: Any, tensors: dict[str, torch.Tensor], folder: Path, max_shard_size: int | str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    files.refuse_adapter(folder)
+    if (folder / files.ADAPTER_FILE).exists():
+        raise ValueError(
+            f"{folder} holds {files.ADAPTER_FILE}, so loading would add that adapter to the model; "
+            "save elsewhere, or move the adapter's files"
+        )
     draft = folder / _DRAFT
     with _locked(folder):
         shutil.rmtree(draft, ignore_errors=True)
@@ -44,12 +48,14 @@ def save(model: Any, tensors: dict[str, torch.Tensor], folder: Path, max_shard_s
 def _write_configs(model: Any, draft: Path, with_side_file: bool) -> None:
     config = json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+    documents = {_CONFIG: config, **model.hf_quantizer.job.method.side_files()}
     # transformers sorts keys, and the order of `dynamic` decides which rule applies.
     if settings := getattr(model.config, "quantization_config", None):
         config["quantization_config"] = settings
         if with_side_file:
-            (draft / files.SIDE_FILES[0]).write_text(json.dumps(settings, indent=2) + "\n")
-    (draft / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+            documents[files.SIDE_FILES[0]] = settings
+    for name, document in documents.items():
+        (draft / name).write_text(json.dumps(document, indent=2) + "\n")
     if generation := getattr(model, "generation_config", None):
         text = generation.to_json_string(keys_to_pop=["compile_config"])
         (draft / "generation_config.json").write_text(text, encoding="utf-8")
@@ -82,7 +88,7 @@ def _model_files(folder: Path) -> list[Path]:
 
 
 def _is_replaced(name: str) -> bool:
-    return bool(_OURS.fullmatch(name)) or name in files.SIDE_FILES
+    return bool(_OURS.fullmatch(name)) or name in (*files.SIDE_FILES, files.MODELOPT_FILE)
 
 
 def _link_all(paths: list[Path], target: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from cute_lowbit.checkpoints import files
+from cute_lowbit.checkpoints import adapters, files
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
@@ -15,6 +15,8 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
 def load_tokenizer(source: str) -> Any:
     """From the folder or hub id, or else from the base model that it names, as QTIP's checkpoints do."""
     folder = files.locate(source, weights=False)
+    if not _has_vocabulary(folder):
+        folder, _ = adapters.resolve(folder, weights=False)
     if not _has_vocabulary(folder):
         base = files.read_json(folder / "config.json").get("_name_or_path")
         lack = f"{source} has no {_VOCABULARIES[0]}; name a tokenizer with --tokenizer"

@@ -25,16 +25,22 @@ class ScaledActivation(torch.nn.Module):
         return self.act(x) / self.scales
 
 
+def scaled_layer(model: Any, activation: str) -> Any:
+    """The layer that takes that activation's output, which is the last of its MLP."""
+    siblings = model.get_submodule(activation.rpartition(".")[0]).children()
+    return next((layer for layer in reversed([*siblings]) if isinstance(layer, torch.nn.Linear)), None)
+
+
 def scale_activation(skeleton: Any, stored: str, tensors: Tensors) -> tuple[str, int]:
     """Wrap the activation of that stored name. Gives its name in the model, and its width."""
     for name in (stored, f"{skeleton.base_model_prefix}.{stored}"):
         try:
-            act, owner = skeleton.get_submodule(name), skeleton.get_submodule(name.rpartition(".")[0])
+            act, layer = skeleton.get_submodule(name), scaled_layer(skeleton, name)
         except AttributeError:
             continue
-        if widths := [layer.in_features for layer in owner.children() if isinstance(layer, torch.nn.Linear)]:
-            skeleton.set_submodule(name, ScaledActivation(act, widths[-1]))
-            return name, widths[-1]
+        if layer is not None:
+            skeleton.set_submodule(name, ScaledActivation(act, layer.in_features))
+            return name, layer.in_features
     raise tensors.error(f"{stored}.scales", f"belongs to no activation of {type(skeleton).__name__}")
 
 

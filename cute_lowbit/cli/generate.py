@@ -1,4 +1,4 @@
-"""Generate text with a low-bit checkpoint."""
+"""Generate text with a low-bit checkpoint, or with a dense one that is quantised on loading."""
 
 import argparse
 import math
@@ -10,6 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a checkpoint's folder or hub id")
     add("--prompt", required=True, help="the text to answer or to continue")
+    add("--quantize", choices=("int4", "int8", "nvfp4", "mxfp4"), help="round a dense model while loading it")
+    add("--activations", choices=("exact", "fp4", "auto"), help="of FP4 layers; default: the checkpoint's")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--max-new-tokens", type=int, metavar="N", help="default: the checkpoint's, or 128")
     add("--temperature", type=float, help="0 takes the likeliest token; default: the checkpoint's way")

@@ -14,6 +14,7 @@ from cute_lowbit.checkpoints import from_pretrained
 from cute_lowbit.checkpoints.tokenizer import load_tokenizer
 from cute_lowbit.generation import positions
 from cute_lowbit.generation.loop import WARM_UP, decode
+from cute_lowbit.generation.model_plans import warm_up_runner
 from cute_lowbit.generation.runners import runner_for
 
 _USUAL_NEW_TOKENS = 128
@@ -25,7 +26,8 @@ def print_answer(args: argparse.Namespace) -> None:
     prompt = _encode(tokenizer, args.prompt, args.raw)
     was_distributed = _process_count() > 0
     try:
-        model = from_pretrained(args.model, backend=args.backend, device_map=args.device, dtype=args.dtype)
+        options = {name: getattr(args, name) for name in ("backend", "dtype", "quantize", "activations")}
+        model = from_pretrained(args.model, device_map=args.device, **options)
         _Answer(model, tokenizer, prompt, args).give()
     finally:
         if not was_distributed and _process_count():
@@ -155,6 +157,8 @@ class _Answer:
             return scores.argmax(dim=-1, keepdim=True)
 
         runner = runner_for(model, text.shape[1] + count, self.args.backend)
+        if input_ids.is_cuda:
+            warm_up_runner(runner, model.config)
         self.times, self.warm_up = [time.perf_counter()], WARM_UP
         for token in decode(runner, input_ids, count, choose, graph=_process_count() < 2):
             text = torch.cat([text, token], dim=1)

@@ -34,9 +34,32 @@ class Runner(Protocol):
 
 def runner_for(model: Any, capacity: int, backend: str = "auto") -> Runner:
     """The fastest that suits. It takes the model over, and may leave it without some of its layers."""
-    is_scaled = any(isinstance(module, ScaledActivation) for module in model.modules())
-    fuses = can_fuse(model.config, capacity) and not is_scaled
+    fuses = can_fuse(model.config, capacity) and not _is_altered(model) and not _has_hooks(model)
     return FusedRunner(model, backend) if fuses else PlainRunner(model)
+
+
+def _is_altered(model: Any) -> bool:
+    """Whether it holds a module that the fused step could skip, such as an adapter."""
+    own = (
+        f"transformers.models.{model.config.model_type}.",
+        "transformers.activations",
+        "torch.nn.",
+        "cute_lowbit",
+    )
+    return any(
+        isinstance(module, ScaledActivation | torch.nn.Sequential)
+        or not type(module).__module__.startswith(own)
+        for module in model.modules()
+    )
+
+
+def _has_hooks(model: Any) -> bool:
+    """They have to run in every step, which neither the fused step nor a graph's replay would do."""
+    everywhere = torch.nn.modules.module
+    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks) or any(
+        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+        for module in model.modules()
+    )
 
 
 def can_fuse(config: Any, capacity: int) -> bool:
@@ -67,7 +90,7 @@ class PlainRunner:
             # A sliding window counts its tokens in Python.
             self.replayable = all(type(layer) is transformers.StaticLayer for layer in self.cache.layers)
         self.capacity, self.text = capacity, None if positions.is_fixed(self.model.config) else ids.clone()
-        self.replayable &= self.text is None
+        self.replayable &= self.text is None and not _has_hooks(self.model)
         return self._forward(ids)
 
     def step(self, ids: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import torch
 import transformers
@@ -10,6 +11,7 @@ from transformers.integrations import bitnet
 
 from tests.support import gptq, qtip
 
+DATA = Path(__file__).parents[1] / "data" / "checkpoints"
 IDS = torch.tensor([[3, 14, 15, 92, 65, 35, 89, 79], [2, 71, 82, 81, 82, 84, 59, 4]])
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 _AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -92,7 +94,7 @@ def _awq_tensors(made):
     return {"qweight": words(made.codes), "qzeros": words(made.zeros), "scales": made.scales}
 
 
-def _compressed_tensors(made):
+def compressed_tensors(made):
     tensors = {
         "weight_packed": gptq.packed(made.codes, made.config["bits"]).T,
         "weight_scale": made.scales.T,
@@ -106,7 +108,7 @@ def _compressed_tensors(made):
 def grouped_model(folder, method="gptq", model=None, special=None, share_order=True, **options):
     """`special` maps a layer's name to its own options, or to None if it stays dense."""
     model, options, special = model or dense_model(), {"group_size": 32, **options}, special or {}
-    layout = {"gptq": _gptq_tensors, "awq": _awq_tensors, "compressed-tensors": _compressed_tensors}[method]
+    layout = {"gptq": _gptq_tensors, "awq": _awq_tensors, "compressed-tensors": compressed_tensors}[method]
     tensors, orders = {}, {}
     for name, layer in (projections(model) | {name: model.get_submodule(name) for name in special}).items():
         if special.get(name, {}) is None:

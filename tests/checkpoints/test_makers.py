@@ -1,7 +1,6 @@
 """Folders that real quantisers wrote, and the conventions of each maker and architecture."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from tests.checkpoints.made import Q_PROJ, error, logits
 from tests.support import gptq
 from tests.support.machines import ONE_OF_EACH, on
 
-REAL = sorted((Path(__file__).parents[1] / "data" / "checkpoints").iterdir())
+REAL = sorted(made.DATA.iterdir())
 
 
 def assert_right(folder, dense):
@@ -141,13 +140,6 @@ def test_older_spellings_of_compressed_tensors(tmp_path):
     settings["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8}
     made.edit_model_config(tmp_path, compression_config=settings)
     with pytest.raises(ValueError, match="input_activations of group_0"):
-        from_pretrained(tmp_path)
-
-
-def test_an_adapter_in_the_folder_is_not_ignored(tmp_path):
-    made.grouped_model(tmp_path)
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match=r"adapter_config.json"):
         from_pretrained(tmp_path)
 
 

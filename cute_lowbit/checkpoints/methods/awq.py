@@ -7,7 +7,7 @@ import torch
 
 from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods import provenance
-from cute_lowbit.checkpoints.methods.base import Slot
+from cute_lowbit.checkpoints.methods.base import Parts, Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.gptq import WORDS
 from cute_lowbit.checkpoints.methods.settings import Settings
@@ -56,9 +56,9 @@ class Awq(Converted):
             return {**self.settings, "quant_method": "awq", "model_file_base_name": None}
         return super().quantization_config(packed, dense)
 
-    def write(self, layer: Any, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         if not self._stays_awq:
-            return super().write(layer, dtypes)
+            return super().write(name, layer, parts)
         tensors = layer.state_dict()
         by_column = tensors["qweight"].unflatten(1, (-1, 8))
         rows = [

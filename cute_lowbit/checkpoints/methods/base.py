@@ -15,6 +15,9 @@ from cute_lowbit.runtime import checks
 FLOATS = (*checks.FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)
 
+Parts = dict[str, torch.Tensor]
+"""A layer's tensors as the checkpoint held them. All but single numbers are on the meta device."""
+
 
 @dataclass
 class Slot:
@@ -31,9 +34,14 @@ class Slot:
     tensors: Tensors
     dtype: torch.dtype
     """Of the model's activations."""
+    is_transposed: bool
+    """Whether the dense module holds [K, N]."""
+    activations: str | None
+    """The caller's choice, for an FP4 layer."""
     device: torch.device | None = None
-    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    """Of the tensors read so far, so that they can be saved as they came."""
+    parts: Parts = field(default_factory=dict)
+    """Those read so far, so that they can be saved as they came."""
+    kept: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def __contains__(self, part: str) -> bool:
         return f"{self.stored_name}.{part}" in self.tensors
@@ -44,10 +52,17 @@ class Slot:
     def shape(self, part: str) -> list[int]:
         return self.tensors.shape(f"{self.stored_name}.{part}")
 
+    def has(self, part: str, *shapes: Sequence[int]) -> bool:
+        return part in self and self.shape(part) in map(list, shapes)
+
     def read(self, part: str, *shapes: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS) -> torch.Tensor:
         tensor = self.tensors.read(f"{self.stored_name}.{part}", shapes, dtypes)
-        self.dtypes[part] = tensor.dtype
+        self.parts[part] = tensor.clone() if tensor.numel() == 1 else tensor.to("meta")
         return tensor.to(self.device)
+
+    def keep(self, part: str) -> None:
+        """Only other programs use it, and saving has to give it back."""
+        self.kept[f"{self.stored_name}.{part}"] = self.read(part).cpu()
 
     def bias(self) -> torch.Tensor | None:
         """Old quantisers store zeros for layers that have none."""
@@ -62,8 +77,8 @@ class Method(ABC):
 
     marks: tuple[str, ...]
     """The tensors that only a quantised layer has."""
-    activations: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
-    """The dtypes that its layers are built for, the usual one first."""
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+    """Of the activations that its kernels take, the usual one first."""
     embedding_axis: str | None = None
     """Which of "n" and "k" is the vocabulary in a quantised embedding, if it has those."""
     rotates = False
@@ -72,8 +87,15 @@ class Method(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
+    def select(self, skeleton: Any) -> None:  # noqa: B027
+        """A look at the empty model, for a method that chooses the layers itself."""
+
     def is_quantised(self, slot: Slot) -> bool:
         return any(mark in slot for mark in self.marks)
+
+    def is_unused(self, stored: str) -> bool:
+        """Whether that tensor only tells other programs how to round what we keep exact."""
+        return False
 
     def scaled_activations(self, tensors: Tensors) -> list[str]:
         """The stored names of the activation functions whose outputs are divided by their `scales`."""
@@ -83,6 +105,10 @@ class Method(ABC):
         """For config.json, once every layer has been read. It describes what `write` gives."""
         return dict(self.settings)
 
+    def side_files(self) -> dict[str, Any]:
+        """The JSON files that its maker's tools want beside config.json, by name."""
+        return {}
+
     @abstractmethod
     def read(self, slot: Slot) -> dict[str, Any]:
         """The layer's constructor arguments, with every shape checked against the architecture's."""
@@ -91,6 +117,6 @@ class Method(ABC):
     def build(self, backend: str, **arguments: Any) -> PackedLinear:
         """The layer, from what `read` gave."""
 
-    def write(self, layer: Any, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         """The layer's tensors as a checkpoint holds them."""
         return dict(layer.state_dict())

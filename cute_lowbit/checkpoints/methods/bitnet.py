@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
+from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.bitnet import layout
 from cute_lowbit.formats.bitnet.format import BitNet as BitNetFormat
@@ -23,7 +23,7 @@ _KNOWN = ("linear_class", "quantization_mode", "use_rms_norm", "rms_norm_eps", "
 
 class BitNet(Method):
     marks = ("weight_scale",)
-    activations = (torch.bfloat16, torch.float16, torch.float32)
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -76,11 +76,11 @@ class BitNet(Method):
         arguments |= {"quantises_in_fp32": not self.divides, "reorders": backend != "wmma"}
         return BitLinear._holding(BitNetFormat.from_ternary(**arguments), backend, norm)
 
-    def write(self, layer: BitLinear, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    def write(self, name: str, layer: BitLinear, parts: Parts) -> dict[str, torch.Tensor]:
         held = layer._packed.tensors
         w, scale, bias = layer._format.ternary(held), held["scales"].float(), held["bias"]
         tensors = (
-            {f"rms_norm.{name}": value for name, value in layer.norm.state_dict().items()}
+            {f"rms_norm.{part}": value for part, value in layer.norm.state_dict().items()}
             if layer.norm
             else {}
         )
@@ -88,11 +88,11 @@ class BitNet(Method):
             bias = bias[: len(w)]
             tensors["bias"] = bias if self.online or self.divides else (bias / scale).nan_to_num(0)
         if not self.online:
-            tensors["weight"] = _pack(w) if dtypes["weight"] == torch.uint8 else w
+            tensors["weight"] = _pack(w) if parts["weight"].dtype == torch.uint8 else w
             tensors["weight_scale"] = 1 / scale if self.divides else scale
-        tensors = {name: value.to(dtypes[name]) for name, value in tensors.items()}
+        tensors = {part: value.to(parts[part].dtype) for part, value in tensors.items()}
         if self.online:
-            tensors["weight"] = _latent_weights(w, scale, dtypes["weight"])
+            tensors["weight"] = _latent_weights(w, scale, parts["weight"].dtype)
         return tensors
 
 

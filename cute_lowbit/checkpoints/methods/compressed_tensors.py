@@ -1,46 +1,73 @@
-"""compressed-tensors with integer weights and exact activations. Its tensors are the transposes of GPTQ's."""
+"""compressed-tensors: integer, FP4 and FP8 weights, and any mix of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from cute_lowbit.checkpoints.methods.base import INDICES, Slot
+from cute_lowbit.checkpoints.methods import compressed_integers, floats
+from cute_lowbit.checkpoints.methods.base import Parts, Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
-from cute_lowbit.checkpoints.methods.gptq import WORDS
+from cute_lowbit.checkpoints.methods.floats import MXFP4_BLOCK, NVFP4_BLOCK, Fp4, Fp8
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
-from cute_lowbit.formats.gptq.fields import BITS, group_count, word_count, write_fields
+from cute_lowbit.formats.gptq.fields import BITS
+from cute_lowbit.layers.linear import PackedLinear
 
-_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
-_FLOAT_FORMATS = {"nvfp4": "NVFP4", "mxfp4": "MXFP4", "mxfp8": "MXFP8", "float": "FP8"}
-_PRESETS = {"W4A16": Scheme(4, 128, True), "W4A16_ASYM": Scheme(4, 128, False), "W8A16": Scheme(8, -1, True)}
+AnyScheme = Scheme | Fp4 | Fp8
+
+FP4_NAMES = floats.Fp4Names("weight_packed", "weight_global_scale", "input_global_scale", divide=True)
+_FORMATS = (
+    *("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision"),
+    *("float-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
+_PRESETS: dict[str, AnyScheme] = {
+    "W4A16": Scheme(4, 128, True),
+    "W4A16_ASYM": Scheme(4, 128, False),
+    "W8A16": Scheme(8, -1, True),
+    "NVFP4": Fp4(FP4_NAMES, NVFP4_BLOCK, True),
+    "NVFP4A16": Fp4(FP4_NAMES, NVFP4_BLOCK, False),
+    "MXFP4": Fp4(FP4_NAMES, MXFP4_BLOCK, True),
+    "MXFP4A16": Fp4(FP4_NAMES, MXFP4_BLOCK, False),
+    "FP8": Fp8("tensor"),
+    "FP8_DYNAMIC": Fp8("channel"),
+    "FP8_BLOCK": Fp8("block"),
+}
 _OF_THE_MODEL = {"quant_method", "format", "config_groups", "sparsity_config"}
-_OF_WEIGHTS = {"num_bits", "type", "strategy", "group_size", "symmetric", "actorder"}
+_OF_A_GROUP = {"targets", "weights", "format"}
+_OF_NUMBERS = {"num_bits", "type", "strategy", "group_size", "symmetric"}
 # They record how the weights were made, or what the tensors show by themselves.
 _HARMLESS = {"version", "ignore", "quantization_status", "global_compression_ratio"}
-_HARMLESS_OF_WEIGHTS = {"observer", "observer_kwargs", "scale_dtype", "zp_dtype"}
-_FIELDS_OF_OLD_3_BIT_WORDS = 10
+_HARMLESS_OF_NUMBERS = {"observer", "observer_kwargs", "scale_dtype", "zp_dtype"}
+_KNOWN_OF_NUMBERS = _OF_NUMBERS | _HARMLESS_OF_NUMBERS
 
 
 class CompressedTensors(Converted):
+    """A model of integer layers alone is saved as GPTQ, and any other as it came."""
+
     marks = ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
-    embedding_axis = "n"
+    embedding_axis: str | None = "n"
 
     def __init__(self, settings: Settings) -> None:
         if "config_groups" not in settings and "quantization_config" in settings:  # Early releases nest it.
             settings = Settings(settings.pop("quantization_config"), settings.path)
         super().__init__(settings)
-        _check_format(settings)
+        settings.choice("format", _FORMATS, _FORMATS[0])
         sparsity = settings.inner(settings.get("sparsity_config") or {}, "sparsity_config")
         sparsity.choice("format", ("dense",), "dense")
         groups = settings.get("config_groups")
         if not groups or not isinstance(groups, dict):
             raise settings.refusal("config_groups", "at least one group")
-        self.rules: Rules[Scheme] = Rules(settings, "targets")
-        self.by_class: list[Scheme] = []
+        self.rules: Rules[AnyScheme] = Rules(settings, "targets")
+        self.by_class: list[AnyScheme] = []
         self.all_schemes = [self._add_group(name, group) for name, group in groups.items()]
-        settings.allow_only(_OF_THE_MODEL | _HARMLESS)
+        self._float_schemes: dict[str, Fp4 | Fp8] = {}
+        self.has_floats = not all(isinstance(scheme, Scheme) for scheme in self.all_schemes)
+        if self.has_floats:
+            self.dtypes, self.embedding_axis = floats.DTYPES, None
+            floats.check_cache(settings, "kv_cache_scheme")
+        settings.allow_only({*_OF_THE_MODEL, *_HARMLESS, *["kv_cache_scheme"] * self.has_floats})
 
-    def _add_group(self, name: str, given: Any) -> Scheme:
+    def _add_group(self, name: str, given: Any) -> AnyScheme:
         is_preset = isinstance(given, list) and name.upper() in _PRESETS
         group = self.settings.inner({"targets": given} if is_preset else given, name)
         scheme = _PRESETS[name.upper()] if is_preset else _scheme(group)
@@ -53,42 +80,53 @@ class CompressedTensors(Converted):
                 self.rules.add_name(target, scheme)
         return scheme
 
+    def is_unused(self, stored: str) -> bool:
+        return self.has_floats and bool(floats.CACHE_SCALE.search(stored))
+
     def read(self, slot: Slot) -> dict[str, Any]:
-        named = [*self.rules.matching(slot.stored_name, slot.name), *self.by_class]
         # Targets hold the names of the maker's transformers, which may be neither of ours.
-        schemes = [*named, *self.all_schemes]
-        scheme = next((scheme for scheme in schemes if _fits(slot, scheme)), schemes[0])
-        if "weight_shape" in slot and slot.read("weight_shape", dtypes=INDICES).tolist() != [slot.n, slot.k]:
-            raise slot.error("weight_shape", f"does not hold {[slot.n, slot.k]}")
-        groups = group_count(slot.k, scheme.group_size)
-        g_idx = slot.read("weight_g_idx", [slot.k], dtypes=INDICES) if "weight_g_idx" in slot else None
-        g_idx = None if g_idx is None or (g_idx == -1).all() else g_idx
-        if scheme.desc_act and groups > 1 and (g_idx is None or not g_idx.any()):
-            raise slot.error("weight_g_idx", "is missing or blank, and the config sets actorder to 'group'")
-        tensors = {
-            "qweight": _codes(slot, scheme.bits),
-            "scales": slot.read("weight_scale", *_per_group(slot, groups)).reshape(-1, groups).T,
-            "qzeros": _zeros(slot, scheme, groups),
-        }
-        tensors["scales"] = tensors["scales"].expand(groups, slot.n)
-        scheme = scheme._replace(desc_act=g_idx is not None)
-        return self.arguments(slot, scheme, **tensors, g_idx=g_idx, bias=slot.bias())
+        schemes = [*self.rules.matching(slot.stored_name, slot.name), *self.by_class, *self.all_schemes]
+        scheme = next((scheme for scheme in schemes if self._fits(slot, scheme)), schemes[0])
+        if not isinstance(scheme, Scheme):
+            self._float_schemes[slot.name] = scheme
+            return scheme.read(slot)
+        if self.has_floats and "weight_packed" not in slot:
+            raise slot.error("weight_packed", "is missing; beside FP4 or FP8, integer weights must be packed")
+        tensors = compressed_integers.read_tensors(slot, scheme)
+        return self.arguments(slot, scheme._replace(desc_act=tensors["g_idx"] is not None), **tensors)
+
+    def _fits(self, slot: Slot, scheme: AnyScheme) -> bool:
+        if not isinstance(scheme, Scheme):
+            return scheme.fits(slot)
+        return ("weight_packed" in slot or not self.has_floats) and compressed_integers.fits(slot, scheme)
+
+    def build(self, backend: str, **arguments: Any) -> PackedLinear:
+        return (
+            floats.build(backend, **arguments)
+            if "layer" in arguments
+            else super().build(backend, **arguments)
+        )
+
+    def quantization_config(self, packed: Sequence[Slot], dense: Sequence[Slot]) -> dict[str, Any]:
+        if self.has_floats:
+            return {**self.settings, "quant_method": "compressed-tensors"}
+        return super().quantization_config(packed, dense)
+
+    def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
+        if not self.has_floats:
+            return super().write(name, layer, parts)
+        if name in self._float_schemes:
+            return self._float_schemes[name].write(layer, parts)
+        return compressed_integers.write_tensors(layer, self._schemes[name], parts)
 
 
-def _check_format(settings: Settings) -> None:
-    if kind := _FLOAT_FORMATS.get(str(settings.get("format")).partition("-")[0]):
-        raise settings.refusal("format", f"integer weights, since {kind} weights are not supported")
-    settings.choice("format", _FORMATS, _FORMATS[0])
-
-
-def _scheme(group: Settings) -> Scheme:
-    _check_format(group)
+def _scheme(group: Settings) -> AnyScheme:
+    group.choice("format", _FORMATS, _FORMATS[0])
     weights = group.inner(group.get("weights"), "weights")
-    if weights.get("type") == "float":
-        raise weights.refusal("type", "'int', since FP4 and FP8 weights are not supported")
-    weights.choice("type", ("int",), "int")
-    group.allow_only({"targets", "weights", "format"})
-    weights.allow_only(_OF_WEIGHTS | _HARMLESS_OF_WEIGHTS)
+    if weights.choice("type", ("int", "float"), "int") == "float":
+        return _float_scheme(group, weights)
+    group.allow_only(_OF_A_GROUP)
+    weights.allow_only({*_KNOWN_OF_NUMBERS, "actorder"})
     unnamed = "channel" if weights.get("group_size", -1) == -1 else "group"
     is_grouped = weights.choice("strategy", ("group", "channel", "tensor"), unnamed) == "group"
     order = weights.choice("actorder", ("group", "dynamic", True, "weight", "static", False), False)
@@ -100,62 +138,31 @@ def _scheme(group: Settings) -> Scheme:
     )
 
 
-def _per_group(slot: Slot, groups: int) -> list[list[int]]:
-    """The shapes of a value for each group of each output, or of one for the whole tensor."""
-    return [[slot.n, groups], *[[slot.n], [1], []] * (groups == 1)]
-
-
-def _widths(fields: int, bits: int) -> list[int]:
-    return [word_count(fields, bits), *[-(-fields // _FIELDS_OF_OLD_3_BIT_WORDS)] * (bits == 3)]
-
-
-def _fits(slot: Slot, scheme: Scheme) -> bool:
-    if "weight_packed" in slot and slot.shape("weight_packed")[-1] not in _widths(slot.k, scheme.bits):
-        return False
-    has_zeros = scheme.sym or "weight_zero_point" in slot
-    return has_zeros and slot.shape("weight_scale") in _per_group(
-        slot, group_count(slot.k, scheme.group_size)
-    )
-
-
-def _codes(slot: Slot, bits: int) -> torch.Tensor:
-    if "weight_packed" not in slot and "weight" in slot:
-        return _packed(slot, "weight", slot.read("weight", [slot.n, slot.k], dtypes=(torch.int8,)).T, bits)
-    words = slot.read("weight_packed", *([slot.n, width] for width in _widths(slot.k, bits)), dtypes=WORDS)
-    if slot.k * bits % 32:
-        raise slot.error(
-            "weight_packed", f"has {slot.k} inputs; wanted {bits}-bit fields that fill whole words"
+def _float_scheme(group: Settings, weights: Settings) -> Fp4 | Fp8:
+    group.allow_only({*_OF_A_GROUP, "input_activations"})
+    weights.allow_only({*_KNOWN_OF_NUMBERS, "actorder", "block_structure"})
+    weights.choice("symmetric", (True,), True)
+    weights.choice("actorder", ("weight", "static", False), False)
+    bits = weights.choice("num_bits", (4, 8), 8)
+    inputs = group.inner(group.get("input_activations") or {}, "input_activations")
+    if inputs:
+        inputs.allow_only({*_KNOWN_OF_NUMBERS, "dynamic"})
+        inputs.choice("type", ("float",))
+        inputs.choice("num_bits", (bits,))
+        inputs.choice("symmetric", (True,), True)
+    if bits == 8:
+        unnamed = (
+            "channel" if weights.get("group_size") == -1 else "group" if "group_size" in weights else "tensor"
         )
-    return _without_gaps(words.T, slot.k, bits)
-
-
-def _zeros(slot: Slot, scheme: Scheme, groups: int) -> torch.Tensor:
-    bits, part = scheme.bits, "weight_zero_point"
-    signed = torch.zeros(slot.n, groups, dtype=torch.int8, device=slot.device)
-    middle = _packed(slot, part, signed, bits)
-    if scheme.sym and part not in slot:
-        return middle.T
-    if slot.shape(part) in _per_group(slot, groups):  # Early releases do not pack them.
-        stored = slot.read(part, dtypes=(torch.int8, torch.int32, torch.int64))
-        words = _packed(slot, part, stored.reshape(-1, groups).expand_as(signed), bits)
-    else:
-        stored = slot.read(part, *([height, groups] for height in _widths(slot.n, bits)), dtypes=WORDS)
-        words = _without_gaps(stored, slot.n, bits)
-    if scheme.sym and not words.equal(middle):
-        raise slot.error(part, "is not zero; if it is right, set symmetric to false in the config")
-    return words.T
-
-
-def _packed(slot: Slot, part: str, signed: torch.Tensor, bits: int) -> torch.Tensor:
-    middle = 2 ** (bits - 1)
-    if signed.min() < -middle or signed.max() > middle - 1:
-        raise slot.error(part, f"holds values that do not fit in {bits} bits")
-    return write_fields(signed.short() + middle, bits)
-
-
-def _without_gaps(words: torch.Tensor, fields: int, bits: int) -> torch.Tensor:
-    """Early releases put ten 3-bit fields in a word, and left two bits unused."""
-    if len(words) == word_count(fields, bits):
-        return words
-    parts = [(words >> bits * place & 7).to(torch.uint8) for place in range(_FIELDS_OF_OLD_3_BIT_WORDS)]
-    return write_fields(torch.stack(parts, dim=1).flatten(0, 1)[:fields], bits)
+        strategy = weights.choice("strategy", ("tensor", "channel", "block"), unnamed)
+        if strategy == "block":
+            floats.check_blocks(weights, "block_structure")
+        return Fp8(strategy)
+    block = weights.choice("group_size", (NVFP4_BLOCK, MXFP4_BLOCK))
+    strategy = "tensor_group" if block == NVFP4_BLOCK else "group"
+    for numbers in filter(None, (weights, inputs)):
+        numbers.choice("strategy", (strategy,), strategy)
+        numbers.choice("group_size", (block,))
+    if inputs:  # NVFP4's global scale is calibrated, and all block scales are found for each token.
+        inputs.choice("dynamic", ("local",) if block == NVFP4_BLOCK else (True,))
+    return Fp4(FP4_NAMES, block, bool(inputs))

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from cute_lowbit.checkpoints.methods import gptq
-from cute_lowbit.checkpoints.methods.base import Method, Slot
+from cute_lowbit.checkpoints.methods.base import Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.gptq.config import OURS
 from cute_lowbit.formats.gptq.layer import GPTQLinear
+from cute_lowbit.layers.linear import PackedLinear
 
 _VERSION_2 = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "meta": {"quantizer": [OURS]}}
 
@@ -33,7 +34,7 @@ class Converted(Method):
         self._schemes[slot.name] = scheme
         return {**tensors, "config": _VERSION_2 | scheme._asdict()}
 
-    def build(self, backend: str, **arguments: Any) -> GPTQLinear:
+    def build(self, backend: str, **arguments: Any) -> PackedLinear:
         return GPTQLinear(**arguments, backend=backend)
 
     def quantization_config(self, packed: Sequence[Slot], dense: Sequence[Slot]) -> dict[str, Any]:
@@ -48,7 +49,7 @@ class Converted(Method):
         config = _VERSION_2 | usual._asdict() | {"lm_head": any(slot.role == "head" for slot in packed)}
         return config | {"dynamic": dynamic} if dynamic else config
 
-    def write(self, layer: Any, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         return gptq.write_tensors(layer)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from cute_lowbit.checkpoints.methods import provenance
-from cute_lowbit.checkpoints.methods.base import INDICES, Method, Slot
+from cute_lowbit.checkpoints.methods.base import INDICES, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
 from cute_lowbit.formats.gptq.config import ALIASES, canonical
 from cute_lowbit.formats.gptq.fields import BITS, group_count, word_count
@@ -53,7 +53,7 @@ class Gptq(Method):
         """The weights are saved under the usual file name."""
         return {key: value for key, value in self.settings.items() if key != "model_file_base_name"}
 
-    def write(self, layer: Any, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         return write_tensors(layer)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.checkpoints.methods.base import Method, Slot
+from cute_lowbit.checkpoints.methods.base import Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.qtip.layer import TrellisLinear
 from cute_lowbit.formats.qtip.trellis import TABLE_MODES, parse_config
@@ -50,7 +50,7 @@ class Qtip(Method):
     def build(self, backend: str, **arguments: Any) -> TrellisLinear:
         return TrellisLinear(**arguments, backend=backend)
 
-    def write(self, layer: Any, dtypes: dict[str, torch.dtype]) -> dict[str, torch.Tensor]:
+    def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         return {**layer.state_dict(), "rcp": torch.tensor(layer.rcp), "tp_rank": torch.tensor(layer.tp_rank)}
 
 

@@ -1,0 +1,144 @@
+"""A dense checkpoint, whose linear layers are rounded to the nearest low-bit weights as they are read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cute_lowbit.checkpoints.methods import floats
+from cute_lowbit.checkpoints.methods.base import Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.compressed_tensors import FP4_NAMES
+from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
+from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.formats.fp4 import numbers
+from cute_lowbit.formats.registry import FP4Linear, GPTQLinear
+from cute_lowbit.layers.linear import PackedLinear
+
+CHOICES = ("int4", "int8", "nvfp4", "mxfp4")
+_GROUP_SIZE = 128
+# Engines join these into one product with one global scale, and are wrong if their own ones differ.
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
+
+
+def method_for(quantize: str, path: Path) -> Method:
+    settings = Settings({}, path)
+    return (
+        ToIntegers(settings, int(quantize[3:])) if quantize.startswith("int") else ToFp4(settings, quantize)
+    )
+
+
+class Rounding(Method):
+    marks: tuple[str, ...] = ()
+    dtypes = floats.DTYPES
+    granule: int
+    """K has to be a multiple of it. Other layers stay dense."""
+
+    def select(self, skeleton: Any) -> None:
+        """Towers, the head, tied layers and those that the architecture wants in fp32 stay dense."""
+        for name, _ in skeleton.named_parameters():
+            if "experts" in name:
+                raise ValueError(
+                    f"{self.settings.path} describes a mixture of experts ({name}), which quantize can't pack"
+                )
+        has_towers = skeleton.config.get_text_config() is not skeleton.config
+        inside = set((skeleton.get_decoder() if has_towers else skeleton).modules())
+        tied = {*skeleton.all_tied_weights_keys, *skeleton.all_tied_weights_keys.values()}
+        precise = {*(skeleton._keep_in_fp32_modules or ()), *(skeleton._keep_in_fp32_modules_strict or ())}
+        self._selected = {
+            name
+            for name, module in skeleton.named_modules()
+            if module in inside and f"{name}.weight" not in tied and not precise & {*name.split(".")}
+        }
+
+    def is_quantised(self, slot: Slot) -> bool:
+        is_selected = slot.role == "linear" and slot.name in self._selected
+        return is_selected and "weight" in slot and slot.k % self.granule == 0
+
+
+def _weight(slot: Slot) -> torch.Tensor:
+    weight = (
+        slot.read("weight", [slot.k, slot.n]).T
+        if slot.is_transposed
+        else slot.read("weight", [slot.n, slot.k])
+    )
+    if not all(bound.isfinite() for bound in weight.aminmax()):
+        raise slot.error("weight", "holds numbers that are not finite")
+    return weight
+
+
+class ToIntegers(Rounding, Converted):
+    """Saved as GPTQ."""
+
+    def __init__(self, settings: Settings, bits: int) -> None:
+        super().__init__(settings)
+        self.scheme, self.granule = Scheme(bits, _GROUP_SIZE, sym=False), 32 // bits
+
+    def read(self, slot: Slot) -> dict[str, Any]:
+        self._schemes[slot.name] = self.scheme
+        return {"weight": _weight(slot), "bias": slot.bias()}
+
+    def build(self, backend: str, **arguments: Any) -> PackedLinear:
+        bits, group_size, sym, _ = self.scheme
+        return GPTQLinear.from_float(**arguments, bits=bits, group_size=group_size, sym=sym, backend=backend)
+
+
+class ToFp4(Rounding):
+    """Saved as compressed-tensors' NVFP4A16 or MXFP4A16."""
+
+    def __init__(self, settings: Settings, kind: str) -> None:
+        super().__init__(settings)
+        self.kind, self.granule = kind, floats.NVFP4_BLOCK if kind == "nvfp4" else floats.MXFP4_BLOCK
+        self._slots: dict[str, Slot] = {}
+        self._ahead: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def is_quantised(self, slot: Slot) -> bool:
+        if super().is_quantised(slot):
+            self._slots[slot.name] = slot
+        return slot.name in self._slots
+
+    def read(self, slot: Slot) -> dict[str, Any]:
+        if slot.name not in self._ahead:
+            weights = {each.name: _weight(each) for each in self._joined_with(slot)}
+            peak = torch.tensor(
+                max(abs(float(bound)) for each in weights.values() for bound in each.aminmax())
+            )
+            self._ahead |= {name: (weight, peak) for name, weight in weights.items()}
+        weight, peak = self._ahead.pop(slot.name)
+        codes, scales, global_scale = numbers.quantise(
+            weight.to(slot.device), self.granule, peak.to(slot.device)
+        )
+        if global_scale is not None:  # It is stored as a divisor, and has to come back the same.
+            global_scale = 1 / (1 / global_scale)
+        tensors = {"codes": codes, "scales": scales, "global_scale": global_scale, "bias": slot.bias()}
+        return {**tensors, "activations": slot.activations or "exact"}
+
+    def _joined_with(self, slot: Slot) -> list[Slot]:
+        owner, _, leaf = slot.name.rpartition(".")
+        leaves = next((names for names in _JOINED if leaf in names and self.kind == "nvfp4"), ())
+        return [self._slots[name] for each in leaves if (name := f"{owner}.{each}") in self._slots] or [slot]
+
+    def build(self, backend: str, **arguments: Any) -> PackedLinear:
+        return FP4Linear(**arguments, backend=backend)
+
+    def quantization_config(self, packed: Sequence[Slot], dense: Sequence[Slot]) -> dict[str, Any]:
+        is_nvfp4, layout = self.kind == "nvfp4", f"{self.kind}-pack-quantized"
+        weights = {
+            "type": "float",
+            "num_bits": 4,
+            "symmetric": True,
+            "dynamic": False,
+            "strategy": "tensor_group" if is_nvfp4 else "group",
+            "group_size": self.granule,
+            "scale_dtype": str(torch.float8_e4m3fn if is_nvfp4 else torch.uint8),
+        }
+        return {
+            "quant_method": "compressed-tensors",
+            "format": layout,
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": {"targets": ["Linear"], "format": layout, "weights": weights}},
+            "ignore": sorted({name for slot in dense for name in (slot.name, slot.stored_name)}),
+        }
+
+    def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
+        return floats.Fp4(FP4_NAMES, self.granule, False).write(layer, parts)
