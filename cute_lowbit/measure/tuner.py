@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from cute_lowbit import checkpoints
 from cute_lowbit.formats import registry
@@ -115,7 +116,7 @@ class Trials:
         count = timing.copies_needed(sum(each.nbytes for each in operands))
         copies = [[each.clone() for each in operands] for _ in range(count)]
         usual_size = self._problem(_SIZE_TOKENS)[1].square().mean(dim=0).sqrt()
-        for m in self.tiles:
+        for m in tqdm(self.tiles, self._title(), leave=False, unit="M"):
             self.times[m] = self._time(m, copies, usual_size)
             torch.cuda.empty_cache()  # Only this returns the memory of finished graphs.
         for times in self.times.values():  # A tile that failed at one M is trusted at none.

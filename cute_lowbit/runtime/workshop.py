@@ -114,7 +114,8 @@ def serve(descriptor: int) -> None:
     for recipe in recipes:
         with suppress(Exception):  # It fails again in the fork, which reports it.
             _import_sources(recipe, device)
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+    # The forks let go of the pipe, so that the caller notices if this process dies.
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), caller.close) as pool:
         for done in as_completed([pool.submit(_compile, recipe, device) for recipe in recipes]):
             outcome = done.result()
             try:

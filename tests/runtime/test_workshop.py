@@ -76,9 +76,21 @@ def test_a_failure_is_raised_after_the_rest_are_done_even_in_a_spare_folder(fold
     assert all(cache.find(recipe, "sm_80", ".so") for recipe in SMALL[1:])
 
 
-def test_a_process_that_dies_is_an_error(folder):
+def killing_the_server(index):
+    os.kill(os.getsid(0), signal.SIGKILL)
+    time.sleep(60)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "os._exit",
+        pytest.param("tests.runtime.test_workshop.killing_the_server", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_process_that_dies_is_an_error(folder, kernel):
     with pytest.raises(workshop.CompileError, match="ended early"):
-        workshop.compile_all([Recipe("os._exit", (status,)) for status in (1, 2, 3)], A100)
+        workshop.compile_all([Recipe(kernel, (status,)) for status in (1, 2, 3)], A100)
 
 
 @pytest.mark.exhaustive
