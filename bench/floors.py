@@ -12,9 +12,9 @@ import triton.language as tl
 from cute_lowbit.measure import timing
 from cute_lowbit.measure.cases import Problem
 
-# Operations per microsecond, measured with bare wgmma loops on random data.
+# Operations per microsecond, measured with bare wgmma loops on random data. bf16 is given fp16's.
 # Other GPUs get the memory floor alone.
-_PEAK_RATES = {"NVIDIA H100 80GB HBM3": {torch.int8: 1972e6, torch.float16: 873e6}}
+_PEAK_RATES = {"NVIDIA H100 80GB HBM3": {torch.int8: 1972e6, torch.float16: 873e6, torch.bfloat16: 873e6}}
 _LAUNCH_SHAPES = ((1024, 4), (2048, 4), (4096, 8), (8192, 8))  # Words per block, and warps.
 _BUDGET_MS = 10.0
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from bench.torch_peers import BF16_TOLERANCE, REQUANTISED_TOLERANCE
-from cute_lowbit.measure import bitnet, catalogue, gptq
+from cute_lowbit.measure import bitnet, catalogue, fp4, gptq
 from cute_lowbit.measure.cases import Cell, Contender, pack_fields
 from cute_lowbit.measure.timing import Call
 from cute_lowbit.runtime.devices import Unavailable
@@ -21,11 +21,12 @@ from cute_lowbit.runtime.workshop import usable_cores
 
 USES_PDL = {"humming": False, "humming_pdl": True}
 # It has no act-order.
-PROBLEMS = {
+PROBLEMS: dict[Any, float] = {
     bitnet.Ternary: BF16_TOLERANCE,
     bitnet.Forward: REQUANTISED_TOLERANCE,
     gptq.Int4: 2e-3,
     gptq.ZeroPoints: 2e-3,
+    **dict.fromkeys((fp4.Nvfp4, fp4.Mxfp4, fp4.Fp8, fp4.BlockFp8), BF16_TOLERANCE),
 }
 
 
@@ -37,7 +38,7 @@ def contender(problem: Any, pdl: bool) -> Contender:
     layer = _layer(problem)
     tensors = {
         name: getattr(layer, name).data
-        for name in ("weight", "weight_scale", "zero_point")
+        for name in ("weight", "weight_scale", "weight_scale_2", "zero_point")
         if hasattr(layer, name)
     }
     copies = problem.cold_copies(tensors)
@@ -100,6 +101,9 @@ def _layer(problem: Any) -> Any:
         options = {"weight_config": {"dtype": "int2"}, "input_config": {"dtype": "int8"}}
         codes = (problem.w + 2).view(torch.uint8)
         tensors = {"weight": pack_fields(codes, 2), "weight_scale": problem.ws.expand(problem.n, 1)}
+    elif isinstance(problem, fp4.SmallFloats):
+        weight_config, tensors = _small_floats(problem)
+        options = {"weight_config": weight_config}
     else:
         weight_config = {
             "dtype": "uint4",
@@ -110,13 +114,34 @@ def _layer(problem: Any) -> Any:
         tensors = {"weight": pack_fields(problem.codes, 4), "weight_scale": problem.scales}
         if problem.zero_points:
             tensors["zero_point"] = pack_fields(problem.zeros.T, 4).T
+    dtype = torch.float16 if isinstance(problem, gptq.Int4) else torch.bfloat16
     with torch.device(problem.device):
-        layer = HummingLayer(
-            shape_n=problem.n, shape_k=problem.k, torch_dtype=tensors["weight_scale"].dtype, **options
-        )
+        layer = HummingLayer(shape_n=problem.n, shape_k=problem.k, torch_dtype=dtype, **options)
     layer.load_from_tensors(tensors)
     layer.transform()
     return layer
+
+
+def _small_floats(problem: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The schemas that its own readers give to such checkpoints, and their tensors."""
+    config: dict[str, Any]
+    if isinstance(problem, fp4.BlockFp8):
+        config = {"quant_method": "fp8", "weight_block_size": [fp4.FP8_BLOCK] * 2}
+        return config, {"weight": problem.weight, "weight_scale_inv": problem.scales}
+    if isinstance(problem, fp4.Fp8):
+        return {"dtype": "float8e4m3"}, {
+            "weight": problem.weight.view(torch.int32),
+            "weight_scale": problem.scales,
+        }
+    config = {"dtype": "float4e2m1", "group_size": problem.block, "scale_dtype": "float8e8m0"}
+    tensors = {
+        "weight": problem.codes.view(torch.int32),
+        "weight_scale": problem.scales.view(problem.scale_dtype),
+    }
+    if isinstance(problem, fp4.Nvfp4):
+        config |= {"scale_dtype": "float8e4m3", "weight_scale_2_type": "tensor"}
+        tensors["weight_scale_2"] = problem.global_scale
+    return config, tensors
 
 
 def _tuning(config: Any, m: int, pdl: bool) -> str:

@@ -12,10 +12,10 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench" / "results"
 
 BEGIN, END = "<!-- bench:begin -->", "<!-- bench:end -->"
-_HEADLINE_OPS = ("w2a8_forward", "w4a16", "w4a16_actorder", "qtip2_layer", "qtip4_layer")
+_HEADLINE_OPS = ("w2a8_forward", "w4a16", "w4a16_actorder", "nvfp4", "qtip2_layer", "qtip4_layer")
 _PLOTTED_OPS = ("w2a8", "w4a16", "qtip2")
 _TABULATED_OPS = (
-    *("w2a8", "w2a8_chain", "w2a8_host", "w4a16", "reconstruct", "qtip2", "decode2"),
+    *("w2a8", "w2a8_chain", "w2a8_host", "w4a16", "reconstruct", "nvfp4", "fp8", "qtip2", "decode2"),
     *("packbits", "segment_packbits", "unpackbits"),
 )
 _SPEEDUPS = (

@@ -20,6 +20,10 @@ def fp16_matmul(problem: HalfProduct) -> Contender:
     return _cublas(problem, problem.dense.half(), lambda x: x, problem.tolerance)
 
 
+def bf16_dense(problem: HalfProduct) -> Contender:
+    return _cublas(problem, problem.dense.bfloat16(), lambda x: x, problem.tolerance)
+
+
 def bf16_matmul(problem: bitnet.Ternary) -> Contender:
     return _cublas(problem, problem.w * problem.ws, lambda tokens: tokens.a / tokens.s, BF16_TOLERANCE)
 
