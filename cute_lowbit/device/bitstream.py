@@ -4,13 +4,14 @@ Elements are always loaded from aligned addresses. Wherever a run really starts,
 afterwards, by shifting the bits, which are an eighth of the data or less.
 """
 
+from functools import partial
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
-from cute_lowbit.device import pdl, ptx
+from cute_lowbit.device import memory, pdl, ptx
 from cute_lowbit.runtime.hardware import WARP
 
 VECTOR = 16
@@ -20,11 +21,8 @@ WORD_BITS = 32
 _BODY, _MARGIN = 32, VECTOR
 # Vectors are not wanted again, and so should not push the offsets out of L1.
 _READ_ONCE = "global.L1::no_allocate"
-
-
-def launch_options(requested: Int32) -> dict[str, Any]:
-    """Every load in flight holds a line of L1, so these kernels don't give L1 up for shared memory."""
-    return {"use_pdl": pdl.launch_options(requested)["use_pdl"]}
+# Every load in flight holds a line of L1, so these kernels don't give L1 up for shared memory.
+launch = partial(pdl.launch, preferred_smem_carveout=None)
 
 
 def shared(offset: Int32 | int) -> Int32:
@@ -124,11 +122,7 @@ class BitStream:
 
     def _load_element(self, body: Int64, index: Int32, when: Boolean) -> list[Int32]:
         """As a vector whose other elements are zero."""
-        address = body + Int64(index * self.itemsize)
-        if self.itemsize < 4:
-            words = [ptx.load_narrow("global", address, 8 * self.itemsize, when=when)]
-        else:
-            words = ptx.load("global", address, self.itemsize // 4, when=when)
+        words = memory.read("global", body + Int64(index * self.itemsize), self.itemsize, when)
         return words + [Int32(0)] * (4 - len(words))
 
     def _all_but_signs(self) -> Int32:

@@ -20,6 +20,13 @@ def launch_options(requested: Int32) -> dict[str, Any]:
     return {"use_pdl": requested if supported() else False, "preferred_smem_carveout": 100}
 
 
+def launch(
+    kernel: Any, requested: Int32, stream: Any, grid: list, threads: int, smem: int = 0, **options: Any
+) -> None:
+    """Launch a kernel that has been given its arguments. `options` overrule the usual ones."""
+    kernel.launch(grid=grid, block=[threads], smem=smem, stream=stream, **launch_options(requested) | options)
+
+
 def wait() -> None:
     if supported():
         cute.arch.griddepcontrol_wait()

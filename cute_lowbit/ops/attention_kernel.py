@@ -38,54 +38,22 @@ class DecodeAttention:
 
     def __init__(self, dtype: torch.dtype, width: int, splits: int) -> None:
         self.dtype, self.width, self.splits = dtypes.OF[dtype], width, splits
-        self.lanes, self.head_bytes, self.record_bytes = (
-            width // dtypes.PIECE_VALUES,
-            2 * width,
-            4 * (width + 4),
-        )
+        self.lanes = width // dtypes.PIECE_VALUES
+        self.head_bytes, self.record_bytes = 2 * width, 4 * (width + 4)
 
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
-        options = pdl.launch_options(arguments.pdl)
-        sizes = (arguments.heads, arguments.key_heads, arguments.capacity)
-        self.kernel(
-            arguments.qkv,
-            arguments.cos,
-            arguments.sin,
-            arguments.position,
-            arguments.cache,
-            arguments.records,
-            arguments.out,
-            *sizes,
-            arguments.scale * math.log2(math.e),
-        ).launch(
-            grid=[arguments.batch * arguments.heads, self.splits],
-            block=[_TEAMS * self.lanes],
-            smem=_TEAMS * self.record_bytes,
-            min_blocks_per_mp=1,  # Or ptxas saves registers by taking the arguments.cache's loads in turn.
-            stream=stream,
-            **options,
-        )
+        rows, smem = arguments.batch * arguments.heads, _TEAMS * self.record_bytes
+        kernel, grid = self.kernel(arguments, arguments.scale * math.log2(math.e)), [rows, self.splits]
+        # Without the hint, ptxas saves registers by taking the cache's loads in turn.
+        pdl.launch(kernel, arguments.pdl, stream, grid, _TEAMS * self.lanes, smem, min_blocks_per_mp=1)
         if cutlass.const_expr(self.splits > 1):
-            self.merge_splits(arguments.records, arguments.out).launch(
-                grid=[arguments.batch * arguments.heads], block=[self.width], stream=stream, **options
-            )
+            merge = self.merge_splits(arguments.records, arguments.out)
+            pdl.launch(merge, arguments.pdl, stream, [rows], self.width)
 
     @cute.kernel
-    def kernel(
-        self,
-        qkv: Int64,
-        cos: Int64,
-        sin: Int64,
-        position: Int64,
-        cache: Int64,
-        records: Int64,
-        out: Int64,
-        heads: Int32,
-        key_heads: Int32,
-        capacity: Int32,
-        scale: Float32,
-    ) -> None:
+    def kernel(self, arguments: Arguments, scale: Float32) -> None:
+        qkv, cos, sin, position, cache, records, out, _, heads, key_heads, capacity, *_ = arguments
         pdl.launch_dependents()
         thread = Int32(cute.arch.thread_idx()[0])
         row, split = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.block_idx()[1])

@@ -9,7 +9,6 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
 from cute_lowbit.device import dtypes, pdl, ptx, reduce
-from cute_lowbit.device.memory import shared_base
 from cute_lowbit.ops.norm_act import Arguments
 from cute_lowbit.runtime.hardware import WARP, ceil_div
 
@@ -23,45 +22,13 @@ class NormAct:
 
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
-        self.kernel(
-            arguments.first,
-            arguments.second,
-            arguments.weights,
-            arguments.out,
-            2 * arguments.width,
-            1 / Float32(arguments.width),
-            arguments.eps,
-        ).launch(
-            grid=[arguments.m, ceil_div(arguments.width, dtypes.PIECE_VALUES * self.count * self.threads)],
-            block=[self.threads],
-            smem=4 * self.threads // WARP,
-            stream=stream,
-            **pdl.launch_options(arguments.pdl),
-        )
+        kernel = self.kernel(arguments, 2 * arguments.width, 1 / Float32(arguments.width))
+        grid = [arguments.m, ceil_div(arguments.width, dtypes.PIECE_VALUES * self.count * self.threads)]
+        pdl.launch(kernel, arguments.pdl, stream, grid, self.threads, 4 * self.threads // WARP)
 
-    @cute.kernel
-    def kernel(
-        self,
-        first: Int64,
-        second: Int64,
-        weights: Int64,
-        out: Int64,
-        row_bytes: Int32,
-        share: Float32,
-        eps: Float32,
-    ) -> None:
-        self._run(first, second, weights, out, row_bytes, share, eps)
-
-    def _run(
-        self,
-        first: Int64,
-        second: Int64,
-        weights: Int64,
-        out: Int64,
-        row_bytes: Int32,
-        share: Float32,
-        eps: Float32,
-    ) -> None:
+    @cute.kernel(preprocess=False)
+    def kernel(self, arguments: Arguments, row_bytes: Int32, share: Float32) -> None:
+        first, second, weights, out, *_ = arguments
         pdl.launch_dependents()
         thread = Int32(cute.arch.thread_idx()[0])
         token, part = (Int32(index) for index in cute.arch.block_idx()[:2])
@@ -88,18 +55,15 @@ class NormAct:
             values = self._each(self._gate, load(first + 2 * row), load(first + 2 * row + Int64(row_bytes)))
         if self.normalises:
             squares = sum(x * x for words in values for x in dtypes.to_floats(self.dtype, words))
-            factor = ptx.compute("rsqrt.approx.f32", Float32, self._block_sum(squares, thread) * share + eps)
+            total = sum(reduce.of_each_warp(reduce.sum_over_lanes(squares, WARP), thread, self.threads))
+            factor = ptx.compute("rsqrt.approx.f32", Float32, total * share + arguments.eps)
             values = self._each(lambda x, gain: x * factor * gain, values, gains)
         store(out + row, values)
 
     def _each(self, function: Callable[..., Float32], *operands: list[list[Int32]]) -> list[list[Int32]]:
         """Apply it value by value, and round."""
-        return [
-            dtypes.to_words(
-                self.dtype, list(map(function, *(dtypes.to_floats(self.dtype, w) for w in words)))
-            )
-            for words in zip(*operands, strict=True)
-        ]
+        pieces = ([dtypes.to_floats(self.dtype, w) for w in words] for words in zip(*operands, strict=True))
+        return [dtypes.to_words(self.dtype, list(map(function, *floats))) for floats in pieces]
 
     def _gate(self, gate: Float32, up: Float32) -> Float32:
         if self.how == "relu2":
@@ -107,10 +71,3 @@ class NormAct:
             return positive * positive * up
         decay = ptx.exp2(gate * -math.log2(math.e))
         return gate * ptx.compute("rcp.approx.ftz.f32", Float32, 1 + decay) * up
-
-    def _block_sum(self, value: Float32, thread: Int32) -> Float32:
-        value = reduce.sum_over_lanes(value, WARP)
-        ptx.store("shared", shared_base() + 4 * (thread >> 5), [value], when=thread & 31 == 0)
-        cute.arch.sync_threads()
-        offsets = range(0, 4 * self.threads // WARP, 16)
-        return sum(total for at in offsets for total in ptx.load("shared", shared_base() + at, 4, Float32))

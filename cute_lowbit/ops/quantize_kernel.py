@@ -1,13 +1,14 @@
 """The per-token int8 quantiser."""
 
+from functools import partial
+
 import cutlass
 import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
-from cute_lowbit.device import dtypes, pdl, ptx
-from cute_lowbit.device.memory import shared_base
+from cute_lowbit.device import dtypes, memory, pdl, ptx, reduce
 from cute_lowbit.ops.quantize import MIN_AMAX, Arguments
 from cute_lowbit.runtime.hardware import WARP
 
@@ -24,13 +25,8 @@ class Quantize:
 
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
-        self.kernel(arguments.x, arguments.codes, arguments.scales, arguments.k // self.per_load).launch(
-            grid=[arguments.m],
-            block=[_THREADS],
-            smem=4 * _THREADS // WARP,
-            stream=stream,
-            **pdl.launch_options(arguments.pdl),
-        )
+        kernel = self.kernel(arguments.x, arguments.codes, arguments.scales, arguments.k // self.per_load)
+        pdl.launch(kernel, arguments.pdl, stream, [arguments.m], _THREADS, 4 * _THREADS // WARP)
 
     @cute.kernel
     def kernel(self, x: Int64, codes: Int64, scales: Int64, loads: Int32) -> None:
@@ -52,11 +48,8 @@ class Quantize:
         self._store_codes(codes, head, scale, thread, loads)
         for first in cutlass.range(thread + span, loads, span, unroll=1):
             self._store_codes(codes, self._load(x, first, loads), scale, first, loads)
-        if cutlass.const_expr(self.work_dtype is Float32):
-            ptx.store("global", scales + token * 4, [scale], when=thread == 0)
-        else:
-            narrow = ptx.pack_pair(self.work_dtype, scale, scale)
-            ptx.store_narrow("global", scales + token * 2, narrow, 16, when=thread == 0)
+        words, size = dtypes.to_words(self.work_dtype, [scale]), self.work_dtype.width // 8
+        memory.write("global", scales + token * size, words, size, when=thread == 0)
 
     def _load(self, x: Int64, first: Int32, loads: Int32) -> list[list[Int32]]:
         indices = [first + i * _THREADS for i in range(_LOADS_IN_FLIGHT)]
@@ -80,23 +73,16 @@ class Quantize:
 
     def _largest_in_block(self, largest: Int32, thread: Int32) -> Float32:
         largest = ptx.emit("redux.sync.max.s32 $0, $1, 0xffffffff", [Int32], largest)[0]
-        ptx.store("shared", shared_base() + 4 * (thread >> 5), [largest], when=thread & 31 == 0)
-        cute.arch.sync_threads()
-        for offset in range(0, 4 * _THREADS // WARP, 16):
-            largest = cutlass.max(largest, *ptx.load("shared", shared_base() + offset, 4))
-        return ptx.bitcast(largest, Float32)
+        return ptx.bitcast(cutlass.max(largest, *reduce.of_each_warp(largest, thread, _THREADS)), Float32)
 
-    def _round(self, values: list[Float32]) -> list[Float32]:
-        """Round an even number of values to the working type."""
-        if self.work_dtype is Float32:
-            return values
-        pairs = [ptx.pack_pair(self.work_dtype, *values[i : i + 2]) for i in range(0, len(values), 2)]
-        return [value for pair in pairs for value in ptx.unpack_pair(self.work_dtype, pair)]
+    def _round(self, *values: Float32) -> list[Float32]:
+        """To the working type."""
+        return dtypes.to_floats(self.work_dtype, dtypes.to_words(self.work_dtype, values))
 
     def _scale(self, amax: Float32) -> Float32:
-        amax = self._round([ptx.compute("max.NaN.f32", Float32, amax, Float32(MIN_AMAX))] * 2)[0]
-        reciprocal = self._round([ptx.compute("rcp.rn.f32", Float32, amax)] * 2)[0]
-        return self._round([reciprocal * 127] * 2)[0]
+        amax = self._round(ptx.compute("max.NaN.f32", Float32, amax, Float32(MIN_AMAX)))[0]
+        reciprocal = self._round(ptx.compute("rcp.rn.f32", Float32, amax))[0]
+        return self._round(reciprocal * 127)[0]
 
     @cute.jit
     def _store_codes(self, codes: Int64, loaded: list, scale: Float32, first: Int32, loads: Int32) -> None:
@@ -107,12 +93,8 @@ class Quantize:
 
     def _codes(self, words: list[Int32], scale: Float32) -> list[Int32]:
         """Both conversions saturate, and NaN becomes 0."""
-        products = self._round([value * scale for value in dtypes.to_floats(self.dtype, words)])
+        products = self._round(*(value * scale for value in dtypes.to_floats(self.dtype, words)))
         whole = [ptx.compute("cvt.rni.s32.f32", Int32, product) for product in products]
-        pack = "cvt.pack.sat.s8.s32.b32"
-        return [
-            ptx.compute(
-                pack, Int32, whole[i + 1], whole[i], ptx.compute(pack, Int32, whole[i + 3], whole[i + 2], 0)
-            )
-            for i in range(0, len(whole), 4)
-        ]
+        pack = partial(ptx.compute, "cvt.pack.sat.s8.s32.b32", Int32)
+        quads = (whole[i : i + 4] for i in range(0, len(whole), 4))
+        return [pack(b, a, pack(d, c, 0)) for a, b, c, d in quads]

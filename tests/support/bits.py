@@ -9,9 +9,8 @@ import torch
 from cute_lowbit.ops.packbits import plans
 
 # Elements of one byte that a block covers.
-PACK_TILE, SEGMENT_TILE, UNPACK_TILE = (
-    16 * block[0] * block[1] for block in (plans.PACK_BLOCK, plans.SEGMENT_BLOCK, plans.UNPACK_BLOCK)
-)
+PACK_TILE, SEGMENT_TILE = (16 * threads * loads for threads, loads in (plans.PACK_BLOCK, plans.SEGMENT_BLOCK))
+UNPACK_TILE = 16 * plans.UNPACK_THREADS
 both_orders = pytest.mark.parametrize("order", ["big", "little"])
 never_falls_back = pytest.mark.filterwarnings("error:cute_lowbit is using:RuntimeWarning")
 

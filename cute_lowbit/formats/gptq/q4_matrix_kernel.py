@@ -34,12 +34,8 @@ class MakeSequential:
     @cute.jit
     def __call__(self, arguments: SortArguments, stream: CUstream) -> None:
         items = arguments.rows * (arguments.n // 4)
-        self.kernel(arguments.qweight, arguments.x_map, arguments.out, items, arguments.n // 4).launch(
-            grid=[ceil_div(items, _THREADS)],
-            block=[_THREADS],
-            stream=stream,
-            **pdl.launch_options(arguments.pdl),
-        )
+        kernel = self.kernel(arguments.qweight, arguments.x_map, arguments.out, items, arguments.n // 4)
+        pdl.launch(kernel, arguments.pdl, stream, [ceil_div(items, _THREADS)], _THREADS)
 
     @cute.kernel
     def kernel(self, qweight: Int64, x_map: Int64, out: Int64, items: Int32, row_items: Int32) -> None:
@@ -74,33 +70,12 @@ class Reconstruct:
     @cute.jit
     def __call__(self, arguments: ReconstructArguments, stream: CUstream) -> None:
         items = arguments.rows * (arguments.n // 8)
-        self.kernel(
-            arguments.qweight,
-            arguments.qzeros,
-            arguments.scales,
-            arguments.groups,
-            arguments.out,
-            items,
-            arguments.n // 8,
-        ).launch(
-            grid=[ceil_div(items, _THREADS)],
-            block=[_THREADS],
-            smem=_BURST_SHARED_BYTES * self.bursts,
-            stream=stream,
-            **pdl.launch_options(arguments.pdl),
-        )
+        kernel, smem = self.kernel(arguments, items, arguments.n // 8), _BURST_SHARED_BYTES * self.bursts
+        pdl.launch(kernel, arguments.pdl, stream, [ceil_div(items, _THREADS)], _THREADS, smem)
 
     @cute.kernel
-    def kernel(
-        self,
-        qweight: Int64,
-        qzeros: Int64,
-        scales: Int64,
-        groups: Int64,
-        out: Int64,
-        items: Int32,
-        row_items: Int32,
-    ) -> None:
+    def kernel(self, arguments: ReconstructArguments, items: Int32, row_items: Int32) -> None:
+        qweight, qzeros, scales, groups, out, *_ = arguments
         pdl.launch_dependents()
         item = cutlass.min(_item(), items - 1)
         row, piece = ptx.divide(item, row_items)

@@ -42,16 +42,11 @@ class Decode:
 
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
+        words, lut, out, squares, across, most_blocks, requested = arguments
+        kernel = self.kernel(words, lut, out, squares, across)
+        grid = [cutlass.min(ceil_div(squares, self.threads // WARP), most_blocks)]
         # The split of L1 is left to the driver, so that the cache gets all that the table does not take.
-        self.kernel(
-            arguments.words, arguments.lut, arguments.out, arguments.squares, arguments.across
-        ).launch(
-            grid=[cutlass.min(ceil_div(arguments.squares, self.threads // WARP), arguments.most_blocks)],
-            block=[self.threads],
-            smem=self.resident,
-            stream=stream,
-            use_pdl=pdl.launch_options(arguments.pdl)["use_pdl"],
-        )
+        pdl.launch(kernel, requested, stream, grid, self.threads, self.resident, preferred_smem_carveout=None)
 
     @cute.kernel
     def kernel(self, words: Int64, lut: Int64, out: Int64, squares: Int32, across: Int32) -> None:
@@ -84,14 +79,8 @@ class Decode:
         piece = math.gcd(size, memory.WIDEST)
         start = words + Int64(square) * (2 * WARP * size) + Int64((lane >> 1 & 1) * size)
         sources = [start + Int64(((lane & 28) + i & 31) * (2 * size)) for i in range(self.sources)]
-        return [
-            [
-                word
-                for offset in range(0, size, piece)
-                for word in memory.read("global", source + offset, piece)
-            ]
-            for source in sources
-        ]
+        offsets = range(0, size, piece)
+        return [[w for at in offsets for w in memory.read("global", own + at, piece)] for own in sources]
 
     def _string(self, loaded: list[list[Int32]], tile: int) -> list[Byte]:
         """A tile's string, from the first state of row g on."""

@@ -8,6 +8,7 @@ from cutlass import Int32, Int64
 from cute_lowbit.device import bitstream, pdl
 from cute_lowbit.device.bitstream import VECTOR, BitStream
 from cute_lowbit.ops.packbits.plans import PackArguments
+from cute_lowbit.runtime.hardware import ceil_div
 
 
 class PackBits:
@@ -18,13 +19,9 @@ class PackBits:
 
     @cute.jit
     def __call__(self, arguments: PackArguments, stream: CUstream) -> None:
-        self.kernel(arguments.x, arguments.y, arguments.length, arguments.is_float, arguments.big).launch(
-            grid=[Int32((arguments.length + self.bits.elements - 1) // self.bits.elements)],
-            block=[self.bits.threads],
-            smem=self.bits.shared_bytes,
-            stream=stream,
-            **bitstream.launch_options(arguments.pdl),
-        )
+        kernel = self.kernel(arguments.x, arguments.y, arguments.length, arguments.is_float, arguments.big)
+        grid = [Int32(ceil_div(arguments.length, self.bits.elements))]
+        bitstream.launch(kernel, arguments.pdl, stream, grid, self.bits.threads, self.bits.shared_bytes)
 
     @cute.kernel
     def kernel(self, x: Int64, y: Int64, length: Int64, is_float: Int32, big: Int32) -> None:

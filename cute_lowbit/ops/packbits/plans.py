@@ -11,10 +11,10 @@ from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, launch, resized
 from cute_lowbit.runtime.recipe import Recipe
 
-# Threads in a block, and the 16-byte loads or stores that each has in flight. Tuned on an H100.
+# Threads in a block, and the 16-byte loads that each has in flight. Tuned on an H100.
 PACK_BLOCK = (256, 2)
 SEGMENT_BLOCK = (256, 4)
-UNPACK_BLOCK = (256, 1)
+UNPACK_THREADS = 256
 
 MAX_SEGMENTS = 2**31 - 2**11
 """The search for a segment counts in int32, and may overshoot by a block's threads."""
@@ -101,7 +101,7 @@ def unpack_rows(choice: Choice, y: Buffer, big: bool, x: Buffer) -> Plan:
     arguments = UnpackArguments(
         plan.result, whole, plan.result.numel(), whole.numel(), big, settings.switches.pdl
     )
-    plan += launch(Recipe(f"{__package__}.unpack_kernel.UnpackBits", UNPACK_BLOCK), arguments)
+    plan += launch(Recipe(f"{__package__}.unpack_kernel.UnpackBits", (UNPACK_THREADS,)), arguments)
     return plan if whole is x else plan + call(lambda x, whole: x.copy_(whole[..., :length]), (x, whole))
 
 

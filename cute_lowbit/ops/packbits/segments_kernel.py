@@ -17,6 +17,7 @@ from cutlass import Boolean, Int32, Int64
 from cute_lowbit.device import bitstream, pdl, ptx
 from cute_lowbit.device.bitstream import VECTOR, WORD_BITS, BitStream, clamp, shared
 from cute_lowbit.ops.packbits.plans import SegmentArguments
+from cute_lowbit.runtime.hardware import ceil_div
 
 _FRACTION_BITS = 24
 """Of `density`, the number of segments per tile."""
@@ -106,48 +107,15 @@ class PackSegments:
 
     @cute.jit
     def __call__(self, arguments: SegmentArguments, stream: CUstream) -> None:
-        tiles = (arguments.size + self.bits.packed_bytes - 1) // self.bits.packed_bytes
+        tiles = ceil_div(arguments.size, self.bits.packed_bytes)
         share = cutlass.min(arguments.length // tiles + 1, Int64(self.bits.elements))
         density = (Int64(arguments.segments) << _FRACTION_BITS) // tiles
-        self.kernel(
-            arguments.x,
-            arguments.indptr,
-            arguments.output_indptr,
-            arguments.y,
-            arguments.length,
-            arguments.size,
-            share,
-            density,
-            arguments.segments,
-            arguments.wide,
-            arguments.output_wide,
-            arguments.is_float,
-            arguments.big,
-        ).launch(
-            grid=[Int32(tiles)],
-            block=[self.threads],
-            smem=self.bits.shared_bytes + 2 * 8 * self.threads,
-            stream=stream,
-            **bitstream.launch_options(arguments.pdl),
-        )
+        kernel, smem = self.kernel(arguments, share, density), self.bits.shared_bytes + 2 * 8 * self.threads
+        bitstream.launch(kernel, arguments.pdl, stream, [Int32(tiles)], self.threads, smem)
 
     @cute.kernel
-    def kernel(
-        self,
-        x: Int64,
-        indptr: Int64,
-        output_indptr: Int64,
-        y: Int64,
-        length: Int64,
-        size: Int64,
-        share: Int64,
-        density: Int64,
-        segments: Int32,
-        wide: Int32,
-        output_wide: Int32,
-        is_float: Int32,
-        big: Int32,
-    ) -> None:
+    def kernel(self, arguments: SegmentArguments, share: Int64, density: Int64) -> None:
+        x, indptr, output_indptr, y, length, size, segments, wide, output_wide, is_float, big, _ = arguments
         thread, block = Int32(cute.arch.thread_idx()[0]), Int64(cute.arch.block_idx()[0])
         arrays = Offsets(indptr, wide), Offsets(output_indptr, output_wide)
         table = Table(*arrays)

@@ -8,27 +8,24 @@ from cutlass import Int32, Int64
 from cute_lowbit.device import bitstream, pdl, ptx
 from cute_lowbit.device.bitstream import VECTOR
 from cute_lowbit.ops.packbits.plans import UnpackArguments
+from cute_lowbit.runtime.hardware import ceil_div
 
 
 class UnpackBits:
-    """Each thread writes `stores` vectors of `x`, which starts on 16 bytes. Past the end of `y` come zeros.
+    """Each thread writes a vector of `x`, which starts on 16 bytes. Past the end of `y` come zeros.
 
     Eight ninths of the traffic is stores, so they set the layout: a warp writes 512 bytes in a row,
     and each lane fetches the two bytes that it needs, whatever their alignment.
     """
 
-    def __init__(self, threads: int, stores: int) -> None:
-        self.threads, self.stores = threads, stores
-        self.elements = threads * stores * VECTOR
+    def __init__(self, threads: int) -> None:
+        self.threads, self.elements = threads, threads * VECTOR
 
     @cute.jit
     def __call__(self, arguments: UnpackArguments, stream: CUstream) -> None:
-        self.kernel(arguments.y, arguments.x, arguments.size, arguments.length, arguments.big).launch(
-            grid=[Int32((arguments.length + self.elements - 1) // self.elements)],
-            block=[self.threads],
-            stream=stream,
-            **bitstream.launch_options(arguments.pdl),
-        )
+        kernel = self.kernel(arguments.y, arguments.x, arguments.size, arguments.length, arguments.big)
+        grid = [Int32(ceil_div(arguments.length, self.elements))]
+        bitstream.launch(kernel, arguments.pdl, stream, grid, self.threads)
 
     @cute.kernel
     def kernel(self, y: Int64, x: Int64, size: Int64, length: Int64, big: Int32) -> None:
@@ -40,27 +37,17 @@ class UnpackBits:
         pdl.launch_dependents()
         pdl.wait()
 
-        self._whole_vectors(y, x, thread, readable, count >> 4, big)
+        words = _spread(y + Int64(2 * thread), readable - 2 * thread, big)
+        ptx.store("global", x + Int64(VECTOR * thread), words, when=thread < count >> 4)
         index = (count & -VECTOR) + thread
         if index < count:
             byte = ptx.load_narrow("global", y + Int64(index >> 3), 8, when=index >> 3 < readable)
             ptx.store_narrow("global", x + Int64(index), bitstream.in_order(byte, big) >> (index & 7) & 1, 8)
 
-    def _whole_vectors(
-        self, y: Int64, x: Int64, thread: Int32, readable: Int32, vectors: Int32, big: Int32
-    ) -> None:
-        y, readable = y + Int64(2 * thread), readable - 2 * thread
-        x, vectors = x + Int64(VECTOR * thread), vectors - thread
-        steps = range(0, self.stores * self.threads, self.threads)
-        pairs = [
-            [
-                ptx.load_narrow("global", y + byte, 8, when=readable > byte)
-                for byte in (2 * step, 2 * step + 1)
-            ]
-            for step in steps
-        ]
-        for step, (low, high) in zip(steps, pairs, strict=True):
-            flags = bitstream.in_order(low + (high << 8), big)
-            # The product holds four copies of a nibble, seven bits apart: bit i lands in byte i.
-            words = [(flags >> shift & 15) * 0x00204081 & 0x01010101 for shift in range(0, VECTOR, 4)]
-            ptx.store("global", x + VECTOR * step, words, when=vectors > step)
+
+def _spread(y: Int64, readable: Int32, big: Int32) -> list[Int32]:
+    """Two bytes, as a vector of zeros and ones."""
+    low, high = (ptx.load_narrow("global", y + byte, 8, when=readable > byte) for byte in range(2))
+    flags = bitstream.in_order(low + (high << 8), big)
+    # The product holds four copies of a nibble, seven bits apart: bit i lands in byte i.
+    return [(flags >> shift & 15) * 0x00204081 & 0x01010101 for shift in range(0, VECTOR, 4)]
