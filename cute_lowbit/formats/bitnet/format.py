@@ -116,12 +116,11 @@ class BitNet(Format):
         by_wmma = wmma.is_chosen(choice)
         if not a.numel():
             plan = Plan()
-        elif by_wmma or choice.for_kernels is None:
-            function, name = (wmma.product, "wmma") if by_wmma else (layout.product, "torch")
-            given = (a, packed, self.fragment_layout, *scales, bias, dtype)
-            plan += call(
-                function, (*given, choice.backend == "wmma") if by_wmma else given, out, backend=name
-            )
+        elif by_wmma:
+            given = (a, packed, self.fragment_layout, *scales, bias, dtype, choice.backend == "wmma")
+            plan += call(wmma.product, given, out, backend="wmma")
+        elif choice.for_kernels is None:
+            plan += call(self._reference, (a, s, dtype, packed, scales.features, bias), out)
         else:
             if len(scales.edges) > MAX_SCALE_EDGES:
                 each = buffer(rows, dtype=torch.float32)
@@ -132,6 +131,12 @@ class BitNet(Format):
                 choice, layout.encoding(4 * quarter_k, self.fragment_layout), operands, _random_units
             )
         return plan + resized(out, self.n)
+
+    def _reference(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype, *weights: Any) -> torch.Tensor:
+        packed, ws, bias = weights
+        sums = layout.integer_product(a.view(-1, a.shape[-1]), packed, self.fragment_layout)
+        each = layout.column_scales(ws, len(packed), self.scale_width, self.scale_edges)
+        return layout.rescale(sums, s, each, bias).to(dtype).view(*a.shape[:-1], -1)
 
     def function_plans(self, choice: Choice, tensors: Tensors) -> Iterator[Plan]:
         def plan(choice: Choice, m: int) -> Plan:

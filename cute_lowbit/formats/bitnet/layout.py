@@ -111,23 +111,6 @@ def integer_product(a: torch.Tensor, packed: torch.Tensor, fragment_layout: bool
     return sums
 
 
-def product(
-    a: torch.Tensor,
-    packed: torch.Tensor,
-    fragment_layout: bool,
-    s: torch.Tensor,
-    ws: torch.Tensor,
-    width: int,
-    edges: Sequence[int],
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    sums = integer_product(a.view(-1, a.shape[-1]), packed, fragment_layout)
-    return (
-        rescale(sums, s, column_scales(ws, len(packed), width, edges), bias).to(dtype).view(*a.shape[:-1], -1)
-    )
-
-
 def rescale(sums: torch.Tensor, s: torch.Tensor, ws: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """fp32 `sums / s * ws + bias`, rounded after each step. `ws` is per column."""
     out = sums.float() / s.float().reshape(-1, 1) * ws.float()

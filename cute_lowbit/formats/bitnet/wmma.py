@@ -91,9 +91,9 @@ def gemm(
     pointers = [0 if tensor is None else tensor.data_ptr() for tensor in (a, packed, s, ws, bias, out)]
     types = [_FLOAT_TYPES[tensor.dtype] for tensor in (s, ws, out)]
     parameters = ((*pointers, m, n, k, scale_width, *types), _PARAMETER_TYPES)
-    kernel = _kernel(a.device.index)
+    context, kernel = _kernel(a.device.index)
     stream = driver.CUstream(torch.cuda.current_stream(a.device).cuda_stream)
-    with _inside_context(a.device.index):
+    with _inside(context):
         _checked(driver.cuLaunchKernel(kernel, tiles, 1, 1, _THREADS, 1, 1, 0, stream, parameters, 0))
 
 
@@ -119,30 +119,24 @@ def compile_cubin(arch: str) -> bytes:
 
 
 @functools.cache
-def _kernel(device_index: int) -> Any:
+def _kernel(device_index: int) -> tuple[Any, Any]:
+    """The context that PyTorch uses for a device, and the kernel in it."""
     from cuda.bindings import driver
 
-    major, minor = torch.cuda.get_device_capability(device_index)
-    cubin = compile_cubin(f"sm_{major}{minor}")
-    with _inside_context(device_index):
-        module = _checked(driver.cuModuleLoadData(cubin))
-        return _checked(driver.cuModuleGetFunction(module, _KERNEL))
-
-
-@functools.cache
-def _primary_context(device_index: int) -> Any:
-    from cuda.bindings import driver
-
+    cubin = compile_cubin("sm_{}{}".format(*torch.cuda.get_device_capability(device_index)))
     _checked(driver.cuInit(0))
-    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device_index))))
+    context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device_index))))
+    with _inside(context):
+        module = _checked(driver.cuModuleLoadData(cubin))
+        return context, _checked(driver.cuModuleGetFunction(module, _KERNEL))
 
 
 @contextmanager
-def _inside_context(device_index: int) -> Iterator[None]:
-    """Enter the context that PyTorch uses for a device; a new thread has none, and another may be current."""
+def _inside(context: Any) -> Iterator[None]:
+    """A new thread has no context, and another may be current."""
     from cuda.bindings import driver
 
-    _checked(driver.cuCtxPushCurrent(_primary_context(device_index)))
+    _checked(driver.cuCtxPushCurrent(context))
     try:
         yield
     finally:

@@ -11,6 +11,7 @@ from cutlass import BFloat16, Float16, Float32, Int32
 
 from cute_lowbit.device import dtypes, memory, ptx
 from cute_lowbit.device.dtypes import both
+from cute_lowbit.formats.gptq.layout import Layout
 from cute_lowbit.gemm.common.decoder import Decoder
 from cute_lowbit.runtime.hardware import WARP
 
@@ -42,12 +43,10 @@ class GptqDecoder(Decoder):
     - "fp32": each weight is multiplied on its own.
     """
 
-    def __init__(
-        self, operand: Any, bits: int, sets: int, zero_points: bool, scale_type: Any, route: str
-    ) -> None:
+    def __init__(self, operand: Any, layout: Layout, route: str) -> None:
         super().__init__(operand)
-        self.bits, self.sets, self.zero_points, self.route = bits, sets, zero_points, route
-        self.scale_type = dtypes.OF[scale_type]
+        self.bits, self.sets, self.zero_points = layout.bits, layout.sets, layout.zero_points
+        self.scale_type, self.route = dtypes.OF[layout.scale_dtype], route
         self.code_type = Float16 if route == "fp32" else operand
 
     def load(self, unit: Int32, lane: Int32, table: Int32) -> _Share:

@@ -76,22 +76,10 @@ def encoding(layout: Layout, operand: torch.dtype) -> Encoding:
         route, cost = "split", 19
     else:
         route, cost = "fp32", 29
-    options = (
-        ("bits", layout.bits),
-        ("sets", layout.sets),
-        ("zero_points", layout.zero_points),
-        ("scale_type", layout.scale_dtype),
-        ("route", route),
-    )
+    options = (("layout", layout), ("route", route))
     registers = (layout.sets - 1) * (4 + 2 * layout.zero_points) + 8 * (layout.bits == 8) + 8 * (cost > 15)
-    return Encoding(
-        f"{__package__}.decoder.GptqDecoder",
-        options,
-        operand,
-        layout.unit_bytes,
-        cost,
-        extra_registers=registers,
-    )
+    decoder = f"{__package__}.decoder.GptqDecoder"
+    return Encoding(decoder, options, operand, layout.unit_bytes, cost, extra_registers=registers)
 
 
 def choose(
@@ -103,7 +91,7 @@ def choose(
     zero_points = bool((zeros != 2 ** (bits - 1)).any())
     layouts = [Layout(bits, s, zero_points, scale_dtype, len(fitting) == 2) for s in _SET_COUNTS]
 
-    groups = groups.cpu()
+    device, groups = scales.device, groups.cpu()
     # Order within a group is free. Sorting it by bank spreads each of the gather's reads over the banks.
     order = (groups * _BANKS + torch.arange(len(groups), device="cpu") // 2 % _BANKS).argsort(stable=True)
     in_order = bool((groups.diff() >= 0).all())
@@ -116,10 +104,8 @@ def choose(
 
     layout = min(layouts, key=cost)
     sets = _sets_of(sizes, layout)
-    x_map = (
-        _padded_order(order, sizes, sets * layout.set_width).to(scales.device) if cost(layout)[0] else None
-    )
-    return layout, Columns(x_map, present.repeat_interleave(sets).to(scales.device, torch.int32))
+    x_map = _padded_order(order, sizes, sets * layout.set_width).to(device) if cost(layout)[0] else None
+    return layout, Columns(x_map, present.repeat_interleave(sets).to(device, torch.int32))
 
 
 def _sets_of(sizes: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -282,10 +268,8 @@ def product(
     x: torch.Tensor, weights: torch.Tensor, layout: Layout, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """[..., tiles * 16] from gathered `x`, with weights rounded to x's dtype and sums in fp32."""
-    width, out = (
-        weights.shape[1] // layout.unit_bytes * UNIT_K,
-        x.new_empty((*x.shape[:-1], len(weights) * UNIT_ROWS)),
-    )
+    width = weights.shape[1] // layout.unit_bytes * UNIT_K
+    out = x.new_empty((*x.shape[:-1], len(weights) * UNIT_ROWS))
     wide = _in_stored_order(pad(x, (0, width - x.shape[-1]))).float().view(-1, width)
     with torch.autocast(x.device.type, enabled=False):
         for features, parts in _bands(weights, layout):

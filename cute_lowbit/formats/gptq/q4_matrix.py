@@ -44,12 +44,8 @@ class Q4Matrix:
         if n % 8:
             raise ValueError(f"qweight has shape {list(qweight.shape)}; wanted N a multiple of 8")
         checks.finite("scales", scales)
-        size = (
-            _assumed_size(k, len(scales), g_idx)
-            if group_size is None
-            else fields.check_group_size(group_size)
-        )
-        groups, order = fields.input_groups(g_idx, k, size, scales).sort(stable=True)
+        size = _assumed_size(k, len(scales), g_idx) if group_size is None else group_size
+        groups, order = fields.input_groups(g_idx, k, fields.check_group_size(size), scales).sort(stable=True)
         self._shape, self._groups, self.x_map = (k, n), groups.int(), order.int()
         self._qzeros = qzeros.clone(memory_format=torch.contiguous_format)
         self._scales = scales.detach().clone(memory_format=torch.contiguous_format)

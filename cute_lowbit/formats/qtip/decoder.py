@@ -150,19 +150,9 @@ class _Windows(NamedTuple):
 class PlainDecoder(_TrellisDecoder):
     """Any codebook over the plain layout. A table stays in global memory, and is read through the cache."""
 
-    def __init__(
-        self,
-        operand: Any,
-        mode: str,
-        state_bits: int,
-        bits: int,
-        per_state: int,
-        table_bits: int,
-        group: int,
-        stored: Any,
-    ) -> None:
-        super().__init__(operand, bits, group, stored)
-        self.code = Code(mode, state_bits, bits, per_state, table_bits)
+    def __init__(self, operand: Any, code: Code, group: int, stored: Any) -> None:
+        super().__init__(operand, code.bits, group, stored)
+        self.code = code
 
     def fill_table(self, table: Int32, source: Int64, thread: Int32, threads: int) -> None:
         ptx.emit("st.shared.b64 [$0], $1", [], table, source, when=thread == 0)

@@ -96,11 +96,11 @@ def hybrid_encoding(
     Shared memory holds 16 or 32 `copies` of the table: with 32 no two lanes meet in a bank. A `signed`
     table is twice as long, and saves flipping a sign for each pair of weights.
     """
-    options = (*_common_options(bits, k, stored), ("copies", copies), ("signed", signed))
+    options = {"bits": bits, "group": _group(k), "stored": stored, "copies": copies, "signed": signed}
     per_pair = 4 + (copies == LANES) + (not signed)
     return Encoding(
         f"{__package__}.decoder.HybridDecoder",
-        options,
+        tuple(options.items()),
         operand,
         unit_bytes=UNIT_TILES * 32 * bits,
         decode_cost=4 * per_pair + 2 * (copies < LANES),
@@ -122,18 +122,12 @@ def encoding(
             return compact
         repaid = shared_bytes >= _LARGE_SHARED_BYTES and n * k >= _MANY_WEIGHTS
         return compact._replace(streamed=hybrid(LANES, signed=repaid))
-    codebook = ((name, getattr(code, name)) for name in ("mode", "state_bits", "per_state", "table_bits"))
-    options = (*_common_options(code.bits, k, stored or operand), *codebook)
     return Encoding(
         f"{__package__}.decoder.PlainDecoder",
-        options,
+        (("code", code), ("group", _group(k)), ("stored", stored or operand)),
         operand,
         unit_bytes=UNIT_TILES * 32 * code.bits,
         decode_cost=48,
         table_bytes=_POINTER_ROOM if code.mode in TABLE_MODES else 0,
         extra_registers=60,
     )
-
-
-def _common_options(bits: int, k: int, stored: torch.dtype) -> tuple[tuple[str, object], ...]:
-    return ("bits", bits), ("group", _group(k)), ("stored", stored)
