@@ -22,6 +22,7 @@ __all__ = [  # noqa: F405
     "pack_int2",
     "packbits",
     "quantize_activations",
+    "register",
     "segment_packbits",
     "simulate",
     "unpack_int2",

@@ -1,7 +1,7 @@
 """Where each public name lives."""
 
 # ruff: noqa: F401
-from cute_lowbit.checkpoints import from_pretrained
+from cute_lowbit.checkpoints import from_pretrained, register
 from cute_lowbit.formats.bitnet.functions import (
     bitlinear_fused_int8xint2,
     pack_int2,

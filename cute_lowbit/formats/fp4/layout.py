@@ -54,7 +54,7 @@ def encoding(layout: Layout, operand: torch.dtype, converts: bool, scales_featur
         operand,
         layout.unit_bytes,
         cost,
-        extra_registers=8,
+        extra_registers=8 * layout.large_scales,
         scales_features=scales_features,
     )
 
