@@ -43,9 +43,8 @@ class Layout(NamedTuple):
 
 def encoding(layout: Layout, operand: torch.dtype, converts: bool, scales_features: bool) -> Encoding:
     """`converts` says whether the target has a `cvt` from E2M1."""
-    name, cost = (
-        ("Nvfp4", 10 if converts else 19) if layout.block == NVFP4_BLOCK else ("Mxfp4", 9 if converts else 18)
-    )
+    name, cost = ("Nvfp4", 19) if layout.block == NVFP4_BLOCK else ("Mxfp4", 18)
+    cost = 9 if converts else cost
     if layout.large_scales:
         name, cost = "LargeMxfp4", cost + 4 * (not converts) + 12 * (operand == torch.float16)
     return Encoding(
