@@ -33,7 +33,7 @@ def test_check_simulates_blackwell_and_says_so(no_gpu, capsys):
     assert "executed in the PTX simulator, not on a Blackwell GPU" in report
     assert re.findall(r"(\w+) .* tcgen05 +right, [1-9]", report) == [
         "w2a8",
-        "w4a16",
+        *(f"w{bits}a16" for bits in (4, 2, 3, 8)),
         *(f"qtip{bits}" for bits in (2, 3, 4)),
         *list(catalogue.OPS)[list(catalogue.OPS).index("unpackbits") + 1 :],
     ]

@@ -81,8 +81,6 @@ class ActOrder(Int4):
 
 
 class OtherWidth(Int4):
-    backends = ()
-
     def __init__(self, bits: int, n: int, k: int, device: str) -> None:
         self.bits = bits
         super().__init__(n, k, device)
