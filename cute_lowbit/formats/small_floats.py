@@ -45,24 +45,27 @@ class SmallFloats(Format):
         return (dense if scales is None else dense.mul_(scales[:, None]))[: self.n]
 
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
+        return self.product(choice, x, tensors)
+
+    def product(self, choice: Choice, x: Buffer, tensors: Tensors, after_pre_pass: bool = False) -> Plan:
         weights, scales, bias = tensors["weights"], tensors.get("output_scales"), tensors.get("bias")
         rows = len(weights) * UNIT_ROWS
         out = x.new_empty((*x.shape[:-1], rows))
         if choice.for_kernels is None:
-            return call(self._product, (x, weights, scales, bias), out) + resized(out, self.n)
+            return call(self._reference, (x, weights, scales, bias), out) + resized(out, self.n)
         checks.half_operand(x)
         check_target(choice.for_kernels)
         plan = resized(x, 8 * ceil_div(self.k, 8))
         by_output = None if scales is None else Scales(None, scales, rows // len(scales))
-        operands = Operands(plan.result, weights, out, bias, scales=by_output)
+        operands = Operands(plan.result, weights, out, bias, scales=by_output, after_pre_pass=after_pre_pass)
         sm = int(choice.for_kernels.target.removeprefix("sm_").removesuffix("a"))
         plan += product(choice, self.encoding(x.dtype, sm), operands, self.random_units)
         return plan + resized(out, self.n)
 
-    def _product(
+    def _reference(
         self, x: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        """The reference: weights rounded to x's dtype, and all that follows in fp32."""
+        """Weights are rounded to x's dtype, and all that follows is in fp32."""
         wide = x.reshape(-1, self.k).float()
         sums = wide.new_empty((len(wide), len(weights) * UNIT_ROWS))
         with torch.autocast(x.device.type, enabled=False):

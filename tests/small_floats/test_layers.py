@@ -83,8 +83,11 @@ def test_shards_hold_the_same_weights(kind, world_size):
     ("kind", "way", "size"), [("nvfp4", "row", 48), ("block", "row", 384), ("block", "column", 384)]
 )
 def test_a_shard_that_would_split_a_scale_is_refused(kind, way, size):
-    with pytest.raises(ValueError, match="cut a block of"):
-        made(kind, size, size).layer().shard(way, 1, 2)
+    """On every rank, or the others would wait for the one that raised."""
+    layer = made(kind, size, size).layer()
+    for rank, world_size in ((0, 2), (1, 2), *((rank, 4) for rank in range(4))):
+        with pytest.raises(ValueError, match="cut a block of"):
+            layer.shard(way, rank, world_size)
 
 
 @pytest.mark.parametrize(

@@ -110,11 +110,11 @@ class Fp4(small_floats.SmallFloats):
 
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
         if self.activations != "fp4":
-            return super().plan(choice, x, dtype, tensors)
+            return self.product(choice, x, tensors)
         plan = activations.plan(choice, x, tensors.get("input_scale"))
         if self._scales_inputs:
             tensors = {**tensors, "output_scales": tensors["w4a4_scales"]}
-        return plan + super().plan(choice, plan.result, dtype, tensors)
+        return plan + self.product(choice, plan.result, tensors, after_pre_pass=True)
 
     def columns(self, tensors: Tensors, runs: Sequence[range]) -> PackedWeights:
         whole = self.export(tensors)

@@ -93,10 +93,13 @@ class Fp8(small_floats.SmallFloats):
         return layout.pack(codes, scales if self.by_block else None), None
 
     def _blocks_of(self, runs: Sequence[range], size: int, what: str) -> list[range]:
-        """Only the last run may end inside a block."""
+        """A lone run may be an equal part of one block. Equal shards are all refused, or none is."""
         for run in runs:
-            is_inside_one = len(runs) == 1 and run.start // BLOCK == (run.stop - 1) // BLOCK
-            if not is_inside_one and (run.start % BLOCK or (run.stop % BLOCK and run is not runs[-1])):
+            is_whole = run.start % BLOCK == 0 and (
+                run.stop % BLOCK == 0 or (run.stop == size and run is runs[-1])
+            )
+            is_part = len(runs) == 1 and (size <= BLOCK or BLOCK % len(run) == run.start % len(run) == 0)
+            if not is_whole and not is_part:
                 raise ValueError(
                     f"{what} {run.start} to {run.stop} of {size} cut a block of {BLOCK}, "
                     "which shares a scale, in two; use fewer shards"
