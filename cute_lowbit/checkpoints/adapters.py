@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from cute_lowbit.checkpoints.methods.settings import Settings
 
 # The first would import a module that the file names. The others work only inside a `PeftModel`.
 _REFUSED = ("megatron_config", "alora_invocation_tokens", "layer_replication", "num_virtual_tokens")
+_NUMBERS: dict[str, Any] = {"r": int, "lora_alpha": int | float, "lora_dropout": int | float}
 
 
 def resolve(folder: Path, weights: bool = True, **hub_options: Any) -> tuple[Path, Path | None]:
@@ -42,6 +44,9 @@ def read_config(folder: Path) -> Any:
         raise settings.refusal("peft_type", f"one that PEFT {peft.__version__} has")
     fields = {field.name.lower(): field.name for field in dataclasses.fields(kind) if field.init}
     settings.allow_only(fields.keys() - _REFUSED)  # PEFT would drop an unknown one with a warning.
+    for key, types in _NUMBERS.items():  # PEFT takes any value, and fails later or gives NaN.
+        if key in settings and not (isinstance(settings[key], types) and math.isfinite(settings[key])):
+            raise settings.refusal(key, "a whole number" if types is int else "a finite number")
     try:
         return kind(**{name: settings[key] for key, name in fields.items() if key in settings})
     except (ValueError, TypeError) as error:

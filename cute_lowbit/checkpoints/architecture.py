@@ -107,6 +107,9 @@ def skeleton(path: Path, config: Any, tensors: Tensors, model_class: Any = None)
         with torch.device("meta"):
             model = model_class(copy.deepcopy(config))
     except Exception as error:  # Model code fails in any way at all on values that it does not expect.
+        settings = config.get_text_config().to_dict() if isinstance(error, KeyError) else {}
+        for key in (key for key, value in settings.items() if (value,) == error.args):
+            raise ValueError(f"{path}: {key} is {error}; wanted one that transformers implements") from error
         raise _bad_config(path, error) from error
     stored = model.state_dict().keys()
     computed = {name: buffer.nbytes for name, buffer in model.named_buffers() if name not in stored}

@@ -67,7 +67,7 @@ def test_an_adapters_gradients_are_those_over_the_dense_twin(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["gptq", "nvfp4", "bitnet"])
 def test_training_lowers_the_loss_and_the_adapter_loads_again(tmp_path, kind):
     if kind == "bitnet":
-        made.bitnet_model(tmp_path)
+        made.bitnet_model(tmp_path, use_rms_norm=True)
     else:
         MAKERS[kind](tmp_path)
     model = with_lora(from_pretrained(tmp_path, dtype="bfloat16")).train()
@@ -129,7 +129,13 @@ def test_an_adapter_that_does_not_fit_is_named(adapted):
     path.unlink()
     with pytest.raises(FileNotFoundError, match=r"no adapter_model\.safetensors"):
         from_pretrained(adapted)
-    for key, value in [("brand_new", True), ("megatron_config", {"a": 1}), ("peft_type", "OTHER")]:
+    for key, value in [
+        ("brand_new", True),
+        ("megatron_config", {"a": 1}),
+        ("r", "4"),
+        ("lora_alpha", torch.nan),
+        ("peft_type", "OTHER"),
+    ]:
         edit_adapter(adapted, **{key: value})
         with pytest.raises(ValueError, match=rf"adapter_config\.json: {key} is"):
             from_pretrained(adapted)

@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from cute_lowbit import from_pretrained
 from tests.checkpoints import made
-from tests.checkpoints.made import Q_PROJ, error, logits
+from tests.checkpoints.made import DATA, Q_PROJ, error, logits
 from tests.checkpoints.made_floats import ALGORITHMS, edit_group, float_model, settings_in
 
 CT = "compressed-tensors"
@@ -62,6 +63,13 @@ def test_the_input_scale_means_the_same_in_both_containers(tmp_path, container):
     layer = from_pretrained(tmp_path, dtype="float32", activations="fp4").get_submodule(UP_PROJ)
     signs = torch.randn(3, 128).sign()
     assert error(layer(100 * signs), dense(6 * 448 / 250 * signs)) < 1e-4
+
+
+def test_mxfp4_activations_give_the_makers_logits():
+    """NVFP4's can't be compared so: the maker rounds its weights to bf16, which 4 bits then magnify."""
+    expected = load_file(DATA / "ct-mxfp4" / "expected" / "expected.safetensors")
+    model = from_pretrained(DATA / "ct-mxfp4", dtype="float32", activations="fp4")
+    assert error(logits(model, expected["input_ids"]), expected["logits_w4a4"]) < 1e-2
 
 
 def test_the_choice_of_activations_has_to_suit_the_checkpoint(tmp_path):

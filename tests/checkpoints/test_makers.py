@@ -168,6 +168,7 @@ def test_a_config_chooses_no_code(tmp_path, monkeypatch, settings):
     [
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000; wanted at most 4096"),
         ({"text_config": {"n_routed_experts": 10**7}}, "n_routed_experts"),
+        ({"hidden_act": "SILU"}, "hidden_act is 'SILU'"),
         ({"num_labels": 10**10}, "num_labels"),
         ({"vocab_size": 10**12}, "vocab_size"),
         ({"num_hidden_layers": 4000}, "4000 layers"),

@@ -1,5 +1,7 @@
 """`quantize=`: a dense checkpoint is rounded while it loads, and saved in a maker's format."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -33,6 +35,7 @@ def test_rounding_saving_and_loading_again(tmp_path, choice, model_type):
     assert error(logits(model), logits(dense)) < 2e-3
     model.save_pretrained(tmp_path / "saved")
     assert logits(from_pretrained(tmp_path / "saved", dtype="float32")).equal(logits(model))
+    assert logits(pickle.loads(pickle.dumps(model))).equal(logits(model))
     assert settings_in(tmp_path / "saved")["quant_method"] == (
         "gptq" if "int" in choice else "compressed-tensors"
     )

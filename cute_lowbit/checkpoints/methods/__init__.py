@@ -29,7 +29,12 @@ _METHODS: dict[str, type[Method]] = {
 _OLD_NAMES = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "sparseml": "compressed-tensors"}
 NAMES = (*_METHODS, *_OLD_NAMES)
 """Every `quant_method` that is read."""
-_TELLING_KEYS = {"quant_algo": "modelopt", "config_groups": "compressed-tensors", "zero_point": "awq"}
+_TELLING_KEYS = {
+    "quant_algo": "modelopt",
+    "config_groups": "compressed-tensors",
+    "zero_point": "awq",
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "bitsandbytes"),
+}
 _GPTQ_FAMILY = ("gptq", "awq", "auto-round")
 CONFIG_KEYS = ("quantization_config", "compression_config")
 

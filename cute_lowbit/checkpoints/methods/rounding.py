@@ -89,17 +89,17 @@ class ToFp4(Rounding):
     def __init__(self, settings: Settings, kind: str) -> None:
         super().__init__(settings)
         self.kind, self.granule = kind, floats.NVFP4_BLOCK if kind == "nvfp4" else floats.MXFP4_BLOCK
-        self._slots: dict[str, Slot] = {}
+        self._unread: dict[str, Slot] = {}
         self._ahead: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def is_quantised(self, slot: Slot) -> bool:
         if super().is_quantised(slot):
-            self._slots[slot.name] = slot
-        return slot.name in self._slots
+            self._unread[slot.name] = slot
+        return slot.name in self._unread
 
     def read(self, slot: Slot) -> dict[str, Any]:
         if slot.name not in self._ahead:
-            weights = {each.name: _weight(each) for each in self._joined_with(slot)}
+            weights = {each.name: _weight(each) for each in self._take_group(slot)}
             peak = torch.tensor(
                 max(abs(float(bound)) for each in weights.values() for bound in each.aminmax())
             )
@@ -113,10 +113,11 @@ class ToFp4(Rounding):
         tensors = {"codes": codes, "scales": scales, "global_scale": global_scale, "bias": slot.bias()}
         return {**tensors, "activations": slot.activations or "exact"}
 
-    def _joined_with(self, slot: Slot) -> list[Slot]:
+    def _take_group(self, slot: Slot) -> list[Slot]:
         owner, _, leaf = slot.name.rpartition(".")
         leaves = next((names for names in _JOINED if leaf in names and self.kind == "nvfp4"), ())
-        return [self._slots[name] for each in leaves if (name := f"{owner}.{each}") in self._slots] or [slot]
+        names = [name for each in leaves if (name := f"{owner}.{each}") in self._unread] or [slot.name]
+        return [self._unread.pop(name) for name in names]
 
     def build(self, backend: str, **arguments: Any) -> PackedLinear:
         return FP4Linear(**arguments, backend=backend)
