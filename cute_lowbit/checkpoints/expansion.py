@@ -7,6 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from cute_lowbit.checkpoints.wrappers import Rotated, ScaledActivation, scaled_layer
+from cute_lowbit.formats.registry import BitLinear, FP4Linear
 from cute_lowbit.layers.linear import PackedLinear
 
 
@@ -37,6 +38,27 @@ def expand(model: Any, transposed: Collection[str], dtype: torch.dtype) -> None:
         scaled = model.get_submodule(name)
         scaled_layer(model, name).weight.div_(scaled.scales)
         model.set_submodule(name, scaled.act)
+
+
+@torch.no_grad()
+def expand_if_small(model: Any, most_bytes: int) -> bool:
+    """Expand the layers that round no activations, if that takes at most so many bytes. Says if it did."""
+    exact = {
+        name: layer.in_features * layer.out_features * model.dtype.itemsize
+        for name, layer in model.named_modules()
+        if isinstance(layer, PackedLinear) and not _rounds_input(layer)
+    }
+    if not 0 < sum(exact.values()) <= most_bytes:
+        return False
+    for name in exact:
+        model.set_submodule(name, _dense(model.get_submodule(name), False, model.dtype))
+    return True
+
+
+def _rounds_input(layer: PackedLinear) -> bool:
+    return isinstance(layer, BitLinear) or (
+        isinstance(layer, FP4Linear) and layer._format.activations == "fp4"
+    )
 
 
 def _names_of(model: Any, kind: type) -> list[str]:

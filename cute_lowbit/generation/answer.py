@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from cute_lowbit.checkpoints import from_pretrained
+from cute_lowbit.checkpoints import expansion, from_pretrained
 from cute_lowbit.checkpoints.tokenizer import load_tokenizer
 from cute_lowbit.generation import positions
 from cute_lowbit.generation.loop import WARM_UP, decode
@@ -18,6 +18,7 @@ from cute_lowbit.generation.model_plans import warm_up_runner
 from cute_lowbit.generation.runners import runner_for
 
 _USUAL_NEW_TOKENS = 128
+_MOST_EXPANDED_BYTES = 2**31
 
 
 def print_answer(args: argparse.Namespace) -> None:
@@ -28,6 +29,12 @@ def print_answer(args: argparse.Namespace) -> None:
     try:
         options = {name: getattr(args, name) for name in ("backend", "dtype", "quantize", "activations")}
         model = from_pretrained(args.model, device_map=args.device, **options)
+        # A CPU has no kernels, and would expand every layer again for every token.
+        may_expand = model.device.type == "cpu" and args.backend == "auto" and _process_count() < 2
+        if may_expand and expansion.expand_if_small(model, _MOST_EXPANDED_BYTES):
+            print(
+                "expanded the weights for speed on a CPU; --backend torch keeps them packed", file=sys.stderr
+            )
         _Answer(model, tokenizer, prompt, args).give()
     finally:
         if not was_distributed and _process_count():

@@ -7,6 +7,7 @@ import torch
 
 from cute_lowbit import FP4Linear, GPTQLinear, cli, from_pretrained
 from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.generation import answer
 from tests.checkpoints import made
 from tests.checkpoints.made import Q_PROJ, error, logits
 from tests.checkpoints.made_floats import fp4_values, settings_in
@@ -106,3 +107,25 @@ def test_the_command(tmp_path, capsys):
     model = from_pretrained(tmp_path, quantize="mxfp4", dtype="float32")
     tokens = model.generate(torch.tensor([[97, 98]]), max_new_tokens=5, do_sample=False)[0, 2:]
     assert capsys.readouterr().out == "".join(map(chr, tokens)) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "limit", "expands"),
+    [
+        ([], 2**31, True),
+        ([], 2**10, False),
+        (["--backend", "torch"], 2**31, False),
+        (["--activations", "fp4"], 2**31, False),
+    ],
+)
+def test_on_a_cpu_the_command_expands_a_small_model_and_says_so(
+    tmp_path, capsys, monkeypatch, options, limit, expands
+):
+    saved_dense(tmp_path)
+    made.add_tokenizer(tmp_path)
+    given = []
+    monkeypatch.setattr(answer, "_MOST_EXPANDED_BYTES", limit)
+    monkeypatch.setattr(answer._Answer, "give", lambda self: given.append(self.model))
+    cli.main(["generate", str(tmp_path), "--quantize", "mxfp4", "--prompt", "a", "--device", "cpu", *options])
+    assert type(given[0].get_submodule(Q_PROJ)) is (torch.nn.Linear if expands else FP4Linear)
+    assert ("expanded the weights" in capsys.readouterr().err) == expands
