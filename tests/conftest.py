@@ -25,3 +25,20 @@ def seeded_and_poisoned():
 def back_to_back(seeded_and_poisoned):
     """No poison: the kernels that write it would keep ours from overlapping each other."""
     torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def may_register(monkeypatch):
+    """Undoes `cute_lowbit.register()`, since other tests take transformers' own loaders for their answers."""
+    from transformers import PreTrainedModel
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING as table
+
+    from cute_lowbit.checkpoints import methods, registration
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", vars(PreTrainedModel)["from_pretrained"])
+    for name in methods.NAMES:
+        monkeypatch.setitem(table, name, table.get(name))
+        if table[name] is None:
+            del table[name]
+    yield
+    registration.register.cache_clear()

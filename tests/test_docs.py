@@ -14,7 +14,7 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, may_register):
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in examples(page):

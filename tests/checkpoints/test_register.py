@@ -9,10 +9,9 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers.quantizers import AutoQuantizationConfig, auto
+from transformers.quantizers import AutoQuantizationConfig
 
 import cute_lowbit
-from cute_lowbit.checkpoints import registration
 from cute_lowbit.layers.linear import PackedLinear
 from tests.checkpoints import made
 from tests.checkpoints.made import DATA, Q_PROJ, error, logits
@@ -22,16 +21,9 @@ Auto = transformers.AutoModelForCausalLM
 
 
 @pytest.fixture(autouse=True)
-def registered(monkeypatch):
-    """For one test."""
-    base, table = transformers.PreTrainedModel, dict(auto.AUTO_QUANTIZATION_CONFIG_MAPPING)
-    monkeypatch.setattr(base, "from_pretrained", vars(base)["from_pretrained"])
+def registered(may_register):
     cute_lowbit.register()
     cute_lowbit.register()
-    yield
-    registration.register.cache_clear()
-    auto.AUTO_QUANTIZATION_CONFIG_MAPPING.clear()
-    auto.AUTO_QUANTIZATION_CONFIG_MAPPING.update(table)
 
 
 def in_a_side_file(folder, make, name, wrap):
