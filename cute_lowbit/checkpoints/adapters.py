@@ -60,7 +60,8 @@ def apply(model: Any, folder: Path, config: Any, name: str) -> None:
             f"{folder} holds {files.ADAPTER_FILE}, but no {files.ADAPTER_WEIGHTS}.safetensors"
         )
     tensors = files.Tensors(folder, files.ADAPTER_WEIGHTS)
-    state = {stored: tensors.read(stored) for stored in tensors.names()}
+    # PEFT saves DoRA's magnitudes without the suffix that transformers looks for.
+    state = {s + ".weight" * s.endswith(".lora_magnitude_vector"): tensors.read(s) for s in tensors.names()}
     try:
         report = model.load_adapter(adapter_name=name, peft_config=config, adapter_state_dict=state)
     except Exception as error:  # PEFT fails in any way at all on values that it does not expect.

@@ -49,6 +49,8 @@ class Names:
 
     def is_unused(self, stored: str) -> bool:
         """Whether the architecture itself says that it has no use for it, as for a speculative head."""
+        if stored.startswith("lm_head.") and self._skeleton.get_output_embeddings() is None:
+            return True  # The caller asked for the model without its head.
         return _any_match(self._skeleton._keys_to_ignore_on_load_unexpected, stored)
 
     def missing(self, provided: set[str]) -> list[str]:

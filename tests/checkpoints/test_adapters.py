@@ -111,6 +111,18 @@ def test_an_adapter_beside_the_model_or_alone(adapted, tmp_path):
         assert_adapted(from_pretrained(folder))
 
 
+def test_dora_keeps_its_magnitudes(tmp_path):
+    made.grouped_model(tmp_path)
+    model = with_lora(from_pretrained(tmp_path, dtype="float32"), use_dora=True).eval()
+    plain = logits(model)
+    for name, parameter in model.named_parameters():
+        if "magnitude" in name:
+            parameter.data.mul_(0.5 + torch.rand_like(parameter))
+    model.save_pretrained(tmp_path / "adapter")
+    got = logits(from_pretrained(tmp_path / "adapter", dtype="float32"))
+    assert error(got, logits(model)) < 1e-4 and error(got, plain) > 0.1
+
+
 def test_an_adapter_that_does_not_fit_is_named(adapted):
     path, stray = (
         adapted / "adapter_model.safetensors",

@@ -81,6 +81,14 @@ def test_keywords_reach_the_model(tmp_path):
         Auto.from_pretrained(tmp_path, device_map={"model": "cpu", "lm_head": "disk"})
 
 
+def test_a_model_without_its_head(tmp_path):
+    dense = made.grouped_model(tmp_path)
+    got = transformers.AutoModel.from_pretrained(tmp_path)(made.IDS).last_hidden_state
+    assert error(got, dense.model(made.IDS).last_hidden_state) < 1e-2
+    with pytest.raises(ValueError, match=r"score\.weight is missing"):
+        transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+
+
 def test_a_pipeline(tmp_path):
     made.grouped_model(tmp_path, model=made.dense_model(eos_token_id=None))
     made.add_tokenizer(tmp_path)

@@ -12,11 +12,19 @@ from cute_lowbit import BitLinear, from_pretrained, pack_int2, quantize_activati
 from cute_lowbit.generation.runners import FusedRunner
 from tests.checkpoints import made
 from tests.checkpoints.made import error, logits
+from tests.checkpoints.made_floats import float_model
 from tests.checkpoints.test_generation import stepwise
 from tests.support import bitnet, gptq
 from tests.support.compare import assert_same_bits
 
-TOLERANCES = {"gptq": 5e-3, "uneven": 5e-3, "qtip": 5e-3, "bitnet": 1e-6, "bitnet with norms": 1e-6}
+TOLERANCES = {
+    "gptq": 5e-3,
+    "uneven": 5e-3,
+    "qtip": 5e-3,
+    "floats": 5e-3,
+    "bitnet": 1e-6,
+    "bitnet with norms": 1e-6,
+}
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +37,7 @@ def folders(tmp_path_factory):
         "qwen3", num_attention_heads=9, num_key_value_heads=3, head_dim=16, vocab_size=131
     )
     made.grouped_model(root / "uneven", model=uneven, special={"model.layers.0.mlp.down_proj": None})
+    float_model(root / "floats", "modelopt", "nvfp4", "tensor", made.dense_model(dtype="float16"))
     made.qtip_model(root / "qtip", split_for_tp=True)
     made.bitnet_model(root / "bitnet", dtype=torch.bfloat16, linear_class="autobitlinear")
     made.bitnet_model(root / "bitnet with norms", made.dense_model(mlp_bias=True), use_rms_norm=True)
@@ -49,6 +58,10 @@ def check_models(folders, size):
         assert held_bytes(part) < (1 / size + 0.2) * held_bytes(whole), name
         if name == "bitnet":
             assert part.generate(made.IDS, max_new_tokens=4).equal(whole.generate(made.IDS, max_new_tokens=4))
+        with pytest.raises(RuntimeError, match="split over processes has no backward"):
+            part.model.layers[0].mlp(
+                torch.ones(1, 128, dtype=part.dtype, requires_grad=True)
+            ).sum().backward()
         assert error(stepwise(FusedRunner(part)), stepwise(FusedRunner(whole))) < tolerance, name
     with pytest.raises(ValueError, match="tensor_parallel=False"):
         from_pretrained(folders / "gptq", device_map="cpu").save_pretrained(folders / "saved")
