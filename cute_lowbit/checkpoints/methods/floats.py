@@ -132,14 +132,15 @@ def build(backend: str, layer: Any, **arguments: Any) -> PackedLinear:
     return layer(**arguments, backend=backend)
 
 
-def check_cache(settings: Settings, key: str) -> None:
-    """Only an FP8 cache is known to be described by `CACHE_SCALE` alone."""
+def check_cache(settings: Settings, key: str) -> bool:
+    """Whether it declares a cache. Only an FP8 one is known to be described by `CACHE_SCALE` alone."""
     scheme = settings.get(key) or "none"
     if isinstance(scheme, dict):
         inner = settings.inner(scheme, key)
         scheme = f"fp{inner.get('num_bits', 8)}" if str(inner.get("type")).lower() == "float" else scheme
     if str(scheme).lower() not in ("fp8", "none"):
         raise settings.refusal(key, "an FP8 cache or none, since no other is implemented")
+    return str(scheme).lower() == "fp8"
 
 
 def check_blocks(settings: Settings, key: str) -> None:

@@ -22,7 +22,8 @@ _ALGORITHMS: dict[str, Fp4 | Fp8] = {
 }
 _MIXED = "MIXED_PRECISION"
 _OF_A_LAYER = ("quant_algo", "group_size")
-_OF_THE_MODEL = ("quant_method", "quantized_layers", "kv_cache_quant_algo", "kv_cache_scheme")
+_OF_THE_CACHE = ("kv_cache_quant_algo", "kv_cache_scheme")
+_OF_THE_MODEL = ("quant_method", "quantized_layers", *_OF_THE_CACHE)
 # The groups restate `quant_algo` in compressed-tensors' words, and the tensors show what was left out.
 _HARMLESS = ("producer", "quant_library", "config_groups", "ignore", "exclude_modules")
 
@@ -57,8 +58,7 @@ class ModelOpt(floats.Floats):
                 self._by_layer[name] = _scheme(rule := settings.inner(given, f"quantized_layers[{name!r}]"))
                 rule.allow_only(_OF_A_LAYER)
         self._all = list(dict.fromkeys(self._by_layer.values())) or [_scheme(settings)]
-        for key in ("kv_cache_quant_algo", "kv_cache_scheme"):
-            floats.check_cache(settings, key)
+        self._has_cache = any([floats.check_cache(settings, key) for key in _OF_THE_CACHE])
         settings.allow_only((*_OF_A_LAYER, *_OF_THE_MODEL, *_HARMLESS))
         settings["quant_method"] = "modelopt"
 
@@ -70,8 +70,7 @@ class ModelOpt(floats.Floats):
     def side_files(self) -> dict[str, Any]:
         settings = self.settings
         quantization = {key: settings[key] for key in (*_OF_A_LAYER, "quantized_layers") if key in settings}
-        has_cache = any(settings.get(key) not in (None, "none") for key in _OF_THE_MODEL[2:])
-        quantization["kv_cache_quant_algo"] = "FP8" if has_cache else None
+        quantization["kv_cache_quant_algo"] = "FP8" if self._has_cache else None
         quantization["exclude_modules"] = settings.get("exclude_modules", settings.get("ignore", []))
         producer = settings.get("producer", {"name": "modelopt"})
         return {MODELOPT_FILE: {"producer": producer, "quantization": quantization}}
