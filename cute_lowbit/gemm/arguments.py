@@ -1,12 +1,9 @@
-"""From buffers to the arguments of a mainloop."""
+"""From buffers to the problem that a mainloop is given."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cute_lowbit.gemm.spec import UNIT_ROWS, Arguments, Placement, Problem, pack_dtypes
-from cute_lowbit.runtime import settings
-from cute_lowbit.runtime.devices import Device
-from cute_lowbit.runtime.hardware import smem_for_occupancy
+from cute_lowbit.gemm.spec import UNIT_ROWS, Problem, pack_dtypes
 from cute_lowbit.runtime.plan import Buffer
 
 MAX_SCALE_EDGES = 3
@@ -50,11 +47,11 @@ class Operands(NamedTuple):
         held = (self.weights, self.table, self.bias, self.scales.features if self.scales else None)
         return held if self.weights_static else ()
 
-    def arguments(self, device: Device) -> Arguments:
+    def problem(self) -> Problem:
         n = self.out.shape[-1]
         token_scales, feature_scales, width, edges = self.scales or (None, None, n, ())
         first, second, third = (*edges, *_NO_EDGES)[:MAX_SCALE_EDGES]
-        problem = Problem(
+        return Problem(
             x=self.x,
             weights=self.weights,
             table=self.table,
@@ -73,5 +70,3 @@ class Operands(NamedTuple):
             scale_edges=(first, second, third),
             weights_static=self.weights_static,
         )
-        least_bytes = smem_for_occupancy(device.shared_bytes, 1) if self.after_pre_pass else 0
-        return Arguments(problem, Placement(device.sm_count, settings.switches.pdl, least_bytes))

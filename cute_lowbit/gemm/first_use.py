@@ -99,4 +99,6 @@ def _trial(
         x, weights, out, table=table, scales=Scales(tokens, features, 1), weights_static=False
     )
     poison = call(torch.Tensor.fill_, (out, torch.nan))
-    return poison + launch(select.recipe(encoding, choice.tile), operands.arguments(choice.device), out)
+    spec, tile = GemmSpec(encoding, len(features), x.shape[-1]), choice.tile
+    arguments = select.mainloop_of(tile).arguments(tile, choice.device, spec, operands, choice.cut)
+    return poison + launch(select.recipe(encoding, tile), arguments, out)

@@ -1,62 +1,75 @@
-"""What the selector needs to know of a mainloop."""
+"""What the selector and the planner need to know of a mainloop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from itertools import combinations
 from typing import Any, Generic, TypeVar
 
-from cute_lowbit.gemm.spec import Encoding, GemmSpec
+from cute_lowbit.gemm import cost
+from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.schedule import Cut, Grid
+from cute_lowbit.gemm.spec import Arguments, Encoding, GemmSpec, Placement, Schedule
+from cute_lowbit.runtime import settings
 from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.hardware import smem_for_occupancy
 from cute_lowbit.runtime.recipe import Recipe
 
-Tile = TypeVar("Tile")
-
-# How much each M counts. Batches and chunks of a prompt are most often powers of two.
-_WEIGHTS = {2**power: 1.0 for power in range(5, 14)} | dict.fromkeys((96, 192, 384, 640), 0.2)
-_TYPICAL_M = sorted(_WEIGHTS)
+Tile = TypeVar("Tile", bound=Any)
 
 
 class Mainloop(ABC, Generic[Tile]):
     name: str
     """The backend that asks for it."""
     tile_type: type[Tile]
+    """It has `tokens`, `features`, `depth`, `split_k`, `shared_bytes` and `blocks_per_sm`."""
     kernel: str
     """Its class. The constructor takes an encoding and a tile."""
+    rates: cost.Rates
     is_proven = True
     """Whether it has run on hardware. If not, `auto` checks it on first use."""
 
-    @abstractmethod
     def why_not(self, device: Device, encoding: Encoding) -> str | None:
         """Why it can't multiply those weights there, if it can't."""
+        return None
 
     @abstractmethod
     def candidates(self, device: Device, spec: GemmSpec) -> Iterable[Tile]:
         """Tiles that fit the device and the problem."""
 
-    @abstractmethod
-    def cost(self, tile: Tile, device: Device, spec: GemmSpec, m: int) -> float:
-        """Estimated clocks. The selector takes the least."""
-
-    def menu_length(self, encoding: Encoding) -> int | None:
-        """The most tiles that one layer may compile."""
-        return None
-
     def recipe(self, encoding: Encoding, tile: Tile) -> Recipe:
         return Recipe(self.kernel, (encoding, tile))
 
-    def menu(self, device: Device, spec: GemmSpec) -> tuple[Tile, ...]:
-        """The few candidates that stay closest to the best at every M, those for fewer tokens first."""
-        tiles, length = self.candidates(device, spec), self.menu_length(spec.encoding)
-        if length is None:
-            return tuple(tiles)
-        costs = {tile: [self.cost(tile, device, spec, m) for m in _TYPICAL_M] for tile in tiles}
-        winners = [min(costs, key=lambda tile: costs[tile][i]) for i in range(len(_TYPICAL_M))]
-        least = [costs[winner][i] for i, winner in enumerate(winners)]
+    def cost(self, tile: Tile, device: Device, spec: GemmSpec, m: int) -> float:
+        """Estimated clocks. The selector takes the least."""
+        return self.cheapest(tile, device, spec, m)[0]
 
-        def regret(menu: tuple[Any, ...]) -> float:
-            # The power makes one large loss count for more than several small ones.
-            losses = (min(costs[tile][i] for tile in menu) / best for i, best in enumerate(least))
-            return sum(_WEIGHTS[m] * loss**4 for m, loss in zip(_TYPICAL_M, losses, strict=True))
+    def cheapest(self, tile: Tile, device: Device, spec: GemmSpec, m: int) -> tuple[float, Cut]:
+        return cost.cheapest(
+            self.rates, tile, self.grid(tile, device, spec, m), spec, m, _usable_sms(tile, device)
+        )
 
-        distinct = dict.fromkeys(winners)
-        return min(combinations(distinct, min(length, len(distinct))), key=regret)
+    def grid(self, tile: Tile, device: Device, spec: GemmSpec, m: int) -> Grid:
+        grid = Grid.over(tile, spec, m, device.sm_count * tile.blocks_per_sm(spec.encoding))
+        return grid if tile.split_k == 1 else grid._replace(resident=grid.tiles)
+
+    def schedule(self, tile: Tile, grid: Grid, cut: Cut, m: int) -> Schedule:
+        # A ragged last tile would take as long as a whole one, and its padding longer.
+        return grid.schedule(tile, cut, last_start=max(m - tile.tokens, 0))
+
+    def keeps_blocks_apart(self, operands: Operands) -> bool:
+        """With room for two, blocks would double up on some SMs while others stand idle."""
+        return True
+
+    def arguments(
+        self, tile: Tile, device: Device, spec: GemmSpec, operands: Operands, cut: Cut | None = None
+    ) -> Arguments:
+        m, size = operands.m, tile.shared_bytes(self.recipe(spec.encoding, tile).arguments[0])
+        cut = cut or self.cheapest(tile, device, spec, m)[1]
+        schedule = self.schedule(tile, self.grid(tile, device, spec, m), cut, m)
+        if schedule.workers * tile.split_k <= _usable_sms(tile, device) and self.keeps_blocks_apart(operands):
+            size = max(size, smem_for_occupancy(device.shared_bytes, 1))
+        return Arguments(operands.problem(), schedule, Placement(settings.switches.pdl, size))
+
+
+def _usable_sms(tile: Any, device: Device) -> int:
+    """A cluster lies within one GPC, which leaves some SMs over."""
+    return device.sm_count if tile.split_k <= 2 else -(-8 * device.sm_count // 9)

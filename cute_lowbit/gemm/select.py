@@ -1,56 +1,45 @@
 """Which mainloop and tile serve a product.
 
-A layer gets a short menu of tiles, from its shape and the SM count, and every M is served from it.
-That bounds what one layer compiles.
+The cost model ranks all candidates. Those that it can't do without, at some M, make the product's *menu*, and
+every M is served from that. So a warm-up knows all the kernels that a layer can come to.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from cute_lowbit.gemm import tuning
 from cute_lowbit.gemm.mainloop import Mainloop
 from cute_lowbit.gemm.mma.mainloop import Mma
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05.mainloop import Tcgen05
+from cute_lowbit.gemm.tiled_mma.mainloop import TiledMma
 from cute_lowbit.gemm.wgmma.mainloop import Wgmma
 from cute_lowbit.runtime import devices, settings
 from cute_lowbit.runtime.devices import Device, Unavailable
 from cute_lowbit.runtime.recipe import Recipe
 
-MAINLOOPS: dict[str, Mainloop] = {each.name: each for each in (Mma(), Wgmma(), Tcgen05())}
-devices.BACKENDS.extend(MAINLOOPS)
+MAINLOOPS: tuple[Mainloop, ...] = (Mma(), TiledMma(), Wgmma(), Tcgen05())
+BACKENDS = tuple(dict.fromkeys(each.name for each in MAINLOOPS))
+devices.BACKENDS.extend(BACKENDS)
 BASELINE = "mma"
-"""It runs everywhere. Beside another mainloop, it serves only the fewest tokens."""
+"""It runs everywhere."""
+
+_SAMPLED_M = (1, 8, *range(16, 257, 16), *(16 * round(16 * 1.15**i) for i in range(1, 26)))
+# A tile that gains less than this at every M is not worth compiling.
+_LEAST_GAIN = 1.02
 
 
 def mainloops(device: Device, backend: str, encoding: Encoding) -> list[Mainloop]:
     """Those that a backend may use. One that was asked for by name has to be able to."""
     devices.check_target(device)
-    if backend == "auto":
-        return [each for each in MAINLOOPS.values() if not each.why_not(device, encoding)]
-    if backend not in MAINLOOPS:
+    named = [each for each in MAINLOOPS if backend in ("auto", each.name)]
+    if not named:
         raise Unavailable(f"backend {backend!r} multiplies only BitNet weights, on a real GPU")
-    if reason := MAINLOOPS[backend].why_not(device, encoding):
-        raise Unavailable(f"backend {backend!r} {reason}")
-    return [MAINLOOPS[backend]]
-
-
-def menu(device: Device, backend: str, spec: GemmSpec) -> tuple[Any, ...]:
-    return _menu(device, backend, spec, settings.switches)
-
-
-@lru_cache(maxsize=1024)
-def _menu(device: Device, backend: str, spec: GemmSpec, switches: settings.Switches) -> tuple[Any, ...]:
-    able = mainloops(device, backend, spec.encoding)
-    return tuple(
-        tile
-        for mainloop in able
-        for tile in mainloop.menu(device, spec)
-        if len(able) == 1 or mainloop.name != BASELINE or tile.tokens <= STREAMED_TOKENS
-    )
-
-
-def choose(device: Device, backend: str, spec: GemmSpec, m: int) -> Any:
-    return min(menu(device, backend, spec), key=lambda tile: mainloop_of(tile).cost(tile, device, spec, m))
+    able = [each for each in named if not each.why_not(device, encoding)]
+    if not able:
+        raise Unavailable(f"backend {backend!r} {named[0].why_not(device, encoding)}")
+    return able
 
 
 def candidates(device: Device, backend: str, spec: GemmSpec) -> tuple[Any, ...]:
@@ -61,13 +50,56 @@ def candidates(device: Device, backend: str, spec: GemmSpec) -> tuple[Any, ...]:
 
 def ranked(device: Device, backend: str, spec: GemmSpec, m: int) -> list[Any]:
     """The candidates, cheapest first."""
-    tiles = candidates(device, backend, spec)
-    return sorted(tiles, key=lambda tile: mainloop_of(tile).cost(tile, device, spec, m))
+    return sorted(candidates(device, backend, spec), key=_cost(device, spec, m))
+
+
+def menu(device: Device, backend: str, spec: GemmSpec) -> tuple[Any, ...]:
+    tuned = (tile for _, tile in _tuned(device, backend, spec))
+    return tuple(dict.fromkeys((*_modelled_menu(device, backend, spec, settings.switches), *tuned)))
+
+
+def choose(device: Device, backend: str, spec: GemmSpec, m: int) -> Any:
+    if tuned := [tile for ms, tile in _tuned(device, backend, spec) if m in ms]:
+        return tuned[0]
+    tiles = _modelled_menu(device, backend, spec, settings.switches)
+    return min(_comparable(tiles, m), key=_cost(device, spec, m))
 
 
 def mainloop_of(tile: Any) -> Mainloop:
-    return next(each for each in MAINLOOPS.values() if isinstance(tile, each.tile_type))
+    return next(each for each in MAINLOOPS if isinstance(tile, each.tile_type))
 
 
 def recipe(encoding: Encoding, tile: Any) -> Recipe:
     return mainloop_of(tile).recipe(encoding, tile)
+
+
+def _cost(device: Device, spec: GemmSpec, m: int) -> Callable[[Any], float]:
+    return lambda tile: mainloop_of(tile).cost(tile, device, spec, m)
+
+
+def _tuned(device: Device, backend: str, spec: GemmSpec) -> list[tuple[range, Any]]:
+    winners = tuning.winners(device, spec)
+    named = {repr(tile): tile for tile in candidates(device, backend, spec)} if winners else {}
+    return [(ms, named[name]) for ms, name in winners if name in named]
+
+
+def _comparable(tiles: tuple[Any, ...], m: int) -> list[Any]:
+    """Guessed clocks can't be set against measured ones. The baseline then has the fewest tokens, only."""
+    return [tile for tile in tiles if mainloop_of(tile).is_proven == (m <= STREAMED_TOKENS)] or list(tiles)
+
+
+@lru_cache(maxsize=1024)
+def _modelled_menu(device: Device, backend: str, spec: GemmSpec, switches: settings.Switches) -> tuple:
+    """Those for fewer tokens first."""
+    tiles, good_enough = candidates(device, backend, spec), []
+    for m in _SAMPLED_M:
+        costs = {tile: _cost(device, spec, m)(tile) for tile in _comparable(tiles, m)}
+        limit = _LEAST_GAIN * min(costs.values())
+        good_enough.append({tile: cost / limit for tile, cost in costs.items() if cost <= limit})
+    # The tile that serves the most of the M still left, again and again.
+    chosen, left = set(), good_enough
+    while left:
+        tile = max(tiles, key=lambda tile: sum(2 - each[tile] for each in left if tile in each))
+        chosen.add(tile)
+        left = [each for each in left if tile not in each]
+    return tuple(sorted((tile for tile in tiles if tile in chosen), key=lambda tile: tile.tokens))

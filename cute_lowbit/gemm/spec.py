@@ -10,6 +10,8 @@ UNIT_ROWS = 16
 UNIT_K = 128
 STREAMED_TOKENS = 16
 """Up to here a product is a matter of reading the weights."""
+TICKET_BYTES = 128
+"""Of scratch, for each tile that is cut. Its pieces' sums follow."""
 
 # Pointers of these element types are told apart at run time, so that one kernel serves them all.
 ABSENT, BF16, FP16, FP32 = range(4)
@@ -83,17 +85,41 @@ class Problem(NamedTuple):
     """Whether all inputs but x and token_scales are older than the previous kernel, and may be read early."""
 
 
+class Schedule(NamedTuple):
+    """Which worker takes which tiles. A worker is a block, or a cluster that splits K.
+
+    All take one tile in each of the `whole_waves`. That leaves a `tail` of tiles, whose K may be cut so that
+    no worker stands idle: each has `parts` workers that take `part_stages` of it, and the spare workers take
+    turns at what those leave. Workers that run together so stay at the same K, and share their reads of L2.
+    """
+
+    workers: Int
+    row_blocks: Int
+    token_blocks: Int
+    last_start: Int
+    """The furthest token at which a tile may start."""
+    k_stages: Int
+    whole_waves: Int
+    tail: Int
+    parts: Int
+    part_stages: Int
+    lead: Int
+    """Stages by which some of a block's warpgroups run ahead, so that the others hide their epilogues."""
+    scratch: Pointer
+    """Where the pieces of a cut tile meet. It may hold anything at first."""
+
+
 class Placement(NamedTuple):
     """How a grid meets the GPU. The results don't depend on it."""
 
-    sm_count: Int
     pdl: Int
-    least_shared_bytes: Int
-    """For a streaming block to ask for, so that no second one of its kernel lands on the same SM."""
+    shared_bytes: Int
+    """More than a block needs, where that keeps a second one off its SM."""
 
 
 class Arguments(NamedTuple):
     problem: Problem
+    schedule: Schedule
     placement: Placement
 
 

@@ -28,6 +28,8 @@ class Choice(NamedTuple):
     backend: str = "auto"
     tile: Any = None
     """For the product, in place of the selector's."""
+    cut: Any = None
+    """Of that tile's K, likewise."""
     without_dsl: bool = False
     """The kernels could not be had, and something slower has to do."""
 

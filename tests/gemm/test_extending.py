@@ -39,7 +39,7 @@ def test_a_registered_format_is_built_checked_and_timed(monkeypatch, tmp_path, c
     assert len(catalogue.select(["toy"])) == len(catalogue.select(["w4a16"]))
     assert cli.main(["check", "--ops", "toy"]) == 0
     assert (
-        cli.main(["build", "--target=sm_90a", "--shapes=64x128", "--formats=toy", f"--out={tmp_path}"]) == 0
+        cli.main(["build", "--target=sm_90a", "--shapes=1024x512", "--formats=toy", f"--out={tmp_path}"]) == 0
     )
     assert re.search(r"(?s)toy .* tcgen05 +right.*WgmmaGemm", capsys.readouterr().out)
 

@@ -18,7 +18,7 @@ from cute_lowbit.ops import hadamard_matrices
 from cute_lowbit.runtime.devices import device_for
 from cute_lowbit.runtime.plan import Choice
 from tests.support import gptq, qtip
-from tests.support.machines import GPU, Machine, on
+from tests.support.machines import GPU, Machine, on, sampled
 from tests.support.subjects import OTHERS, subject
 from tests.support.tiles import bare, on_tile, products
 
@@ -85,5 +85,6 @@ def test_every_tile_of_real_layers(machine, name):
     assert_every_tile_is_right(machine, name, shapes)
 
 
-def test_every_tile_of_one_layer_in_the_simulator():
-    assert_every_tile_is_right(Machine("sm_90a", "auto"), "bitnet", [(2560, 512)])
+@pytest.mark.parametrize("n", sampled([(N,), (2560,)], N.__eq__))
+def test_every_tile_of_one_layer_in_the_simulator(n):
+    assert_every_tile_is_right(Machine("sm_90a", "auto"), "bitnet", [(n, 512)])

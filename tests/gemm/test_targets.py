@@ -64,10 +64,10 @@ LARGE = {"bitnet": (13824, 2560), "gptq": (4096, 4096), "qtip3": (14336, 4096)} 
 )
 
 
-def recipes(target, name, n, k, backend="auto", sm_count=None):
+def recipes(target, name, n, k, backend="auto", sm_count=None, tiles=select.menu):
     device = Device(target, sm_count or TARGETS[target].sm_count, SIMULATED)
     encoding = ENCODINGS[name](device, n, k)
-    menu = select.menu(device, backend, GemmSpec(encoding, n, k))
+    menu = tiles(device, backend, GemmSpec(encoding, n, k))
     return [select.recipe(encoding, tile) for tile in menu]
 
 
@@ -81,7 +81,7 @@ def test_tiles_of_any_shape_fit_the_gpu(target):
     for name, _ in itertools.product(ENCODINGS, range(20)):
         n, k = (32 * round(2 ** choose.uniform(0, 12)) for _ in range(2))
         backend, sm_count = choose.choice(["auto", "mma"]), choose.choice([1, 20, None, None])
-        for recipe in recipes(target, name, n, k, backend, sm_count):
+        for recipe in recipes(target, name, n, k, backend, sm_count, select.candidates):
             encoding, tile = recipe.arguments
             assert tile.shared_bytes(encoding) <= TARGETS[target].shared_bytes
             if isinstance(tile, MmaTile):

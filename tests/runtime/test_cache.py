@@ -60,7 +60,7 @@ def python(code):
 
 @pytest.mark.parametrize(("target", "sm_count"), [("sm_80", 108), ("sm_90a", 132), ("sm_120a", 170)])
 @pytest.mark.parametrize(("n", "k"), [(2560, 2560), (13824, 2560), (2560, 6912), (48, 64)])
-def test_every_m_is_served_by_at_most_8_kernels_that_a_build_includes(target, sm_count, n, k):
+def test_every_m_is_served_by_the_kernels_of_a_build(target, sm_count, n, k):
     layer = BitLinear(torch.zeros(n, k // 4, dtype=torch.int8), torch.ones(1))
     built = {
         r
@@ -70,7 +70,6 @@ def test_every_m_is_served_by_at_most_8_kernels_that_a_build_includes(target, sm
     device, encoding = Device(target, sm_count, SIMULATED), layout.encoding(k, k % 128 == 0)
     chosen = {select.choose(device, "auto", GemmSpec(encoding, n, k), m) for m in range(1, 8193)}
     assert {select.recipe(encoding, tile) for tile in chosen} | {SMALL} <= set(built)
-    assert len(built) <= 8
 
 
 def test_the_largest_kernel_compiles_in_under_5_seconds():

@@ -16,9 +16,11 @@ def encoding_of(weights, device, dtype):
     return products([weights.plan(Choice(device), 4096, dtype)])[0].arguments[0]
 
 
-def on_tile(weights, x, tile, sm_count=None):
+def on_tile(weights, x, tile, sm_count=None, cut=None):
     device = device_for(x, "auto")
-    return weights.multiply(Choice(device._replace(sm_count=sm_count or device.sm_count), tile=tile), x)
+    return weights.multiply(
+        Choice(device._replace(sm_count=sm_count or device.sm_count), tile=tile, cut=cut), x
+    )
 
 
 def bare(layer):

@@ -15,7 +15,10 @@ class Decoder(ABC):
     """
 
     gain = 1
-    """A power of two by which decoded weights exceed the true ones. The epilogue divides it out."""
+    """A power of two by which decoded weights exceed the true ones. The epilogue divides it out.
+
+    It is read before tracing, when the DSL does not yet know the target.
+    """
 
     def __init__(self, operand: Any) -> None:
         self.operand = operand

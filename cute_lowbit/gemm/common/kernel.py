@@ -8,19 +8,23 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Int32
 
-from cute_lowbit.device import dtypes
+from cute_lowbit.device import dtypes, pdl
 from cute_lowbit.gemm.common.decoder import Decoder
+from cute_lowbit.gemm.common.scheduler import TileScheduler
 from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
-from cute_lowbit.gemm.spec import Arguments, Encoding, Placement, Problem
+from cute_lowbit.gemm.spec import Arguments, Encoding, Problem
 
 
 class Gemm:
     """A mainloop around a decoder. Weights are the MMA's A operand, and tokens its N side."""
 
+    threads: int
+    kernel: Any
+
     def __init__(self, encoding: Encoding, tile: Any) -> None:
         decoder_class = pkgutil.resolve_name(encoding.decoder)
         self.encoding = encoding
-        self.tile = tile
+        self.tile, self.scheduler = tile, TileScheduler(tile)
         self.operand = dtypes.OF[encoding.operand]
         self.decoder: Decoder = decoder_class(self.operand, **dict(encoding.options))
         self.sum_type = Int32 if self.operand is cutlass.Int8 else cutlass.Float32
@@ -29,7 +33,18 @@ class Gemm:
 
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
-        self.launch(arguments.problem, arguments.placement, stream)
+        problem, schedule, placement = arguments
+        split = self.tile.split_k
+        self.kernel(problem, schedule, *self.describe(problem)).launch(
+            grid=[schedule.workers * split],
+            block=[self.threads],
+            cluster=[split, 1, 1] if split > 1 else None,
+            smem=placement.shared_bytes,
+            stream=stream,
+            min_blocks_per_mp=self.tile.blocks_per_sm(self.encoding),
+            **pdl.launch_options(placement.pdl),
+        )
 
-    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
-        raise NotImplementedError
+    def describe(self, problem: Problem) -> tuple:
+        """What else the kernel takes, made on the host."""
+        return ()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
+from cutlass.cutlass_dsl import BaseDSL
 
 from cute_lowbit.device import ptx
 from cute_lowbit.gemm.common.epilogue import Epilogue, short_quotient
@@ -20,6 +21,10 @@ from cute_lowbit.runtime.hardware import WARP, WARPGROUP
 
 _STORE_BYTES = 16
 _CODES = {cutlass.BFloat16: BF16, cutlass.Float16: FP16}
+
+
+def _has_stmatrix() -> bool:
+    return BaseDSL._get_dsl().get_arch_enum().major >= 9
 
 
 class Patch(NamedTuple):
@@ -76,7 +81,7 @@ class RegisterEpilogue:
                 for f in features * epilogue.scaled
             ],
             divisors=epilogue.divisors(scale_buffer, 2 * (lane & 3)),
-            transposed=staging + (lane & 7 | lane >> 1 & 8) * self.pitch + 2 * (first_feature + (lane & 8)),
+            transposed=staging + 2 * first_feature + self._lane_offset(lane),
             line=staging + token * self.pitch + piece * _STORE_BYTES,
             out=problem.out + 2 * (Int64(out_token) * Int64(problem.n) + Int64(out_feature)),
             tokens=Int32(cutlass.select_(out_feature < problem.n, problem.m - out_token, 0)),
@@ -105,12 +110,26 @@ class RegisterEpilogue:
                     for word in self._results(patch, row, sums, pair)
                 ]
                 place = buffer + (token * self.pitch + 2 * UNIT_ROWS * row)
-                ptx.store_matrices_transposed(patch.transposed + place, words)
+                self._transpose(patch.transposed + place, words)
         barrier()
         for token in range(0, tokens, WARPGROUP // self.line_threads):
             piece = ptx.load("shared", patch.line + (buffer + token * self.pitch), 4)
             address = patch.out + Int64(problem.n) * Int64(2 * (start + token))
             ptx.store("global", address, piece, when=start + token < patch.tokens)
+
+    def _lane_offset(self, lane: Int32) -> Int32:
+        if _has_stmatrix():
+            return (lane & 7 | lane >> 1 & 8) * self.pitch + 2 * (lane & 8)
+        return (lane >> 2) * self.pitch + 4 * (lane & 3)
+
+    def _transpose(self, address: Int32, words: list[Int32]) -> None:
+        """16 features of 16 tokens."""
+        if _has_stmatrix():
+            ptx.store_matrices_transposed(address, words)
+            return
+        for index, word in enumerate(words):
+            moved = ptx.emit("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1", [Int32], word)
+            ptx.store("shared", address + (index // 2 * 8 * self.pitch + index % 2 * 16), moved)
 
     def _divisors(self, patch: Patch, token: Int32 | int) -> list[Float32]:
         """Divisor and reciprocal of this lane's two tokens among eight."""

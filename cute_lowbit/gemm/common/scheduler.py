@@ -1,58 +1,84 @@
-"""The order in which the blocks of a TMA mainloop take their tiles."""
+"""A block's work, from the `Schedule` that the host has made."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from cute_lowbit.device import ptx
-from cute_lowbit.gemm.common.kernel import Gemm
-from cute_lowbit.gemm.spec import Problem
-from cute_lowbit.runtime.hardware import ceil_div
+from cute_lowbit.gemm.spec import Problem, Schedule
 
 # Tiles that run together span this many token blocks, so that L2 holds both of their inputs.
 _BAND = 8
 
 
-class TileScheduler(NamedTuple):
-    """Worker w (a block, or a cluster that splits K) takes tiles w, w + workers, and so on."""
+class Work(NamedTuple):
+    """A tile, or a piece of its K."""
 
-    workers: Int32
-    tiles: Int32
-    row_blocks: Int32
-    token_blocks: Int32
-    k_stages: Int32
-    last_start: Int32
-    """The furthest token at which a tile may start."""
+    token: Int32
+    feature: Int32
+    end_token: Int32
+    """Where the next tile takes over. A ragged last tile may have moved back over this one."""
+    first_stage: Int32
+    end_stage: Int32
+    place: Int32
+    """The tile's index in the tail, or -1 if it is not cut."""
+    piece: Int32
 
-    @staticmethod
-    def over(gemm: Gemm, problem: Problem, resident_blocks: Int32, overlap: bool = False) -> "TileScheduler":
-        """With `overlap`, a ragged last tile moves back over its neighbour and repeats some results."""
-        tile = gemm.tile
-        row_blocks, token_blocks = ceil_div(problem.n, tile.features), ceil_div(problem.m, tile.tokens)
-        tiles = row_blocks * token_blocks
-        workers = tiles if tile.split_k > 1 else cutlass.min(tiles, resident_blocks)
-        k_stages = ceil_div(problem.x_pitch, tile.depth * gemm.unit_x_bytes)
-        last_start = cutlass.max(problem.m - tile.tokens, 0) if overlap else problem.m
-        return TileScheduler(workers, tiles, row_blocks, token_blocks, k_stages, last_start)
 
-    @staticmethod
-    def first(gemm: Gemm) -> Int32:
-        return ptx.quotient(Int32(cute.arch.block_idx()[0]), gemm.tile.split_k)
+def _either(condition: Boolean, first: Any, second: Any) -> Int32:
+    return Int32(cutlass.select_(condition, Int32(first), Int32(second)))
 
-    @staticmethod
-    def rank(gemm: Gemm) -> Int32:
-        return ptx.divide(Int32(cute.arch.block_idx()[0]), gemm.tile.split_k)[1]
 
-    def corner(self, gemm: Gemm, index: Int32) -> tuple[Int32, Int32]:
-        """A tile's first token and first feature."""
-        band, inside = ptx.divide(index, _BAND * self.row_blocks)
-        row_block, token_block = ptx.divide(inside, cutlass.min(self.token_blocks - band * _BAND, _BAND))
-        first_token = cutlass.min((band * _BAND + token_block) * gemm.tile.tokens, self.last_start)
-        return first_token, row_block * gemm.tile.features
+def pieces(schedule: Schedule) -> Int32:
+    """Of each tile in the tail."""
+    return schedule.parts + Int32(schedule.parts * schedule.part_stages < schedule.k_stages)
 
-    def k_range(self, gemm: Gemm) -> tuple[Int32, Int32]:
-        """This block's stages of K. Tiles are chosen to leave it at least one."""
-        rank, split = TileScheduler.rank(gemm), gemm.tile.split_k
-        return ptx.quotient(rank * self.k_stages, split), ptx.quotient((rank + 1) * self.k_stages, split)
+
+class TileScheduler:
+    def __init__(self, tile: Any) -> None:
+        self.tile = tile
+
+    def rank(self) -> Int32:
+        """In a cluster that splits K."""
+        return ptx.divide(Int32(cute.arch.block_idx()[0]), self.tile.split_k)[1]
+
+    def _worker(self) -> Int32:
+        return ptx.quotient(Int32(cute.arch.block_idx()[0]), self.tile.split_k)
+
+    def turns(self, schedule: Schedule) -> Int32 | int:
+        """How many items of work this block has: at least one."""
+        if self.tile.split_k > 1:
+            return 1
+        busy = schedule.parts * schedule.tail
+        spare, spares = self._worker() - busy, cutlass.max(schedule.workers - busy, 1)
+        rests = _either(pieces(schedule) > schedule.parts, schedule.tail - spare + spares - 1, 0)
+        return schedule.whole_waves + _either(spare < 0, 1, ptx.quotient(rests, spares))
+
+    def work(self, problem: Problem, schedule: Schedule, turn: Int32 | int) -> Work:
+        worker, split = self._worker(), self.tile.split_k
+        if split > 1:
+            first, end = (ptx.quotient(i * schedule.k_stages, split) for i in (self.rank(), self.rank() + 1))
+            return Work(*self._tile(problem, schedule, worker), first, end, Int32(-1), Int32(0))
+        busy, extra_turns = schedule.parts * schedule.tail, turn - schedule.whole_waves
+        in_tail, is_spare = extra_turns >= 0, worker >= busy
+        piece, place = ptx.divide(worker, schedule.tail)
+        piece = _either(in_tail, cutlass.min(piece, schedule.parts), 0)
+        place = _either(is_spare, worker - busy + extra_turns * (schedule.workers - busy), place)
+        index = cutlass.min(turn, schedule.whole_waves) * schedule.workers + _either(in_tail, place, worker)
+        first = piece * schedule.part_stages
+        end = cutlass.min(first + schedule.part_stages, schedule.k_stages)
+        end = _either(in_tail & ~is_spare, end, schedule.k_stages)
+        place = _either(end - first < schedule.k_stages, place, -1)
+        return Work(*self._tile(problem, schedule, index), first, end, place, piece)
+
+    def _tile(self, problem: Problem, schedule: Schedule, index: Int32) -> tuple[Int32, Int32, Int32]:
+        band, inside = ptx.divide(index, _BAND * schedule.row_blocks)
+        row_block, token_block = ptx.divide(inside, cutlass.min(schedule.token_blocks - band * _BAND, _BAND))
+        token_block += band * _BAND
+        token, end = (
+            cutlass.min(i * self.tile.tokens, schedule.last_start) for i in (token_block, token_block + 1)
+        )
+        end = _either(token_block + 1 < schedule.token_blocks, end, problem.m)
+        return token, row_block * self.tile.features, end

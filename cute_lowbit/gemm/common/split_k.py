@@ -14,7 +14,6 @@ from cutlass import Int32
 from cute_lowbit.device import ptx
 from cute_lowbit.device.barriers import barrier_at
 from cute_lowbit.gemm.common.kernel import Gemm
-from cute_lowbit.gemm.common.scheduler import TileScheduler
 from cute_lowbit.runtime.hardware import WARPGROUP
 
 _FRAGMENT_BYTES = 16
@@ -37,7 +36,7 @@ class SplitK:
 
     def own_tokens(self) -> Int32:
         """The last shares may be short, or empty."""
-        left = self.tile.tokens - TileScheduler.rank(self.gemm) * self.tile.share
+        left = self.tile.tokens - self.gemm.scheduler.rank() * self.tile.share
         return cutlass.max(cutlass.min(left, self.tile.share), 0)
 
     @cute.jit
@@ -58,7 +57,7 @@ class SplitK:
 
     def add_up(self, partial_sums: PartialSums, thread: Int32, fragments: _Fragments) -> _Fragments:
         """From this block's part of all the tile's sums, the whole of its share."""
-        rank, place = TileScheduler.rank(self.gemm), partial_sums.sums + thread * _FRAGMENT_BYTES
+        rank, place = self.gemm.scheduler.rank(), partial_sums.sums + thread * _FRAGMENT_BYTES
         count = self.tile.share // 8
         shares = [fragments[owner * count : (owner + 1) * count] for owner in range(self.tile.split_k)]
         for owner, share in enumerate(shares):
@@ -70,7 +69,6 @@ class SplitK:
         cute.arch.mbarrier_wait(barrier_at(partial_sums.barrier, 0), 0)
         totals = []
         for index in range(count):
-            # In the order of K whoever adds them, since tiles that overlap store some outputs twice.
             parts = [self._part(place, sender, index, share) for sender, share in enumerate(shares)]
             totals.append([sum(rest, first) for first, *rest in zip(*parts, strict=True)])
         return totals
@@ -80,7 +78,7 @@ class SplitK:
         return (sender - Int32(sender > owner)) * (self.tile.share // 8 * self.line_bytes)
 
     def _part(self, place: Int32, sender: int, index: int, kept: _Fragments) -> list[Any]:
-        rank, kind = TileScheduler.rank(self.gemm), self.gemm.sum_type
+        rank, kind = self.gemm.scheduler.rank(), self.gemm.sum_type
         address = place + self._slot(sender, rank) + index * self.line_bytes
         received = ptx.load("shared", address, 4, kind, when=rank != sender)
         if index >= len(kept):

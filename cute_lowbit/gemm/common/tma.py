@@ -12,9 +12,8 @@ from cute_lowbit.device.barriers import barrier_at
 from cute_lowbit.device.memory import shared_pointer
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
-from cute_lowbit.gemm.common.scheduler import TileScheduler
 from cute_lowbit.gemm.common.smem import STRIP_TOKENS, SWIZZLE_BYTES
-from cute_lowbit.gemm.spec import UNIT_ROWS, Problem
+from cute_lowbit.gemm.spec import UNIT_ROWS, Problem, Schedule
 
 # Weights travel as 8-byte words, because a TMA box is at most 256 elements wide.
 _WORD_BYTES, _WIDEST_BOX = 8, 256
@@ -106,36 +105,33 @@ class TmaProducer:
 
     @cute.jit
     def produce(
-        self, warp: Int32, problem: Problem, scheduler: TileScheduler, pipeline: Pipeline, maps: Maps
+        self, warp: Int32, problem: Problem, schedule: Schedule, pipeline: Pipeline, maps: Maps
     ) -> None:
         """Warps 0 and 1 of the producers do the work; any others return."""
         if warp == 0:
-            self._fill(problem, scheduler, pipeline, maps, self._copy_weights, problem.weights_static == 0)
+            self._fill(problem, schedule, pipeline, maps, self._copy_weights, problem.weights_static == 0)
         elif warp == 1:
-            self._fill(problem, scheduler, pipeline, maps, self._copy_x, Boolean(True))
+            self._fill(problem, schedule, pipeline, maps, self._copy_x, Boolean(True))
 
     @cute.jit
     def _fill(
         self,
         problem: Problem,
-        scheduler: TileScheduler,
+        schedule: Schedule,
         pipeline: Pipeline,
         maps: Maps,
         copy: cutlass.Constexpr,
         waits: Boolean,
     ) -> None:
         state = PipelineState.start()
-        for index in cutlass.range(
-            TileScheduler.first(self.gemm), scheduler.tiles, scheduler.workers, unroll=1
-        ):
-            corner = TileScheduler.corner(scheduler, self.gemm, index)
-            first, end = TileScheduler.k_range(scheduler, self.gemm)
+        for turn in cutlass.range(self.gemm.scheduler.turns(schedule), unroll=1):
+            work = self.gemm.scheduler.work(problem, schedule, turn)
             # Only now, so that the divisions above are done by the time the wait ends.
             if waits:
                 pdl.wait()
-            for stage in cutlass.range(first, end, unroll=1):
+            for stage in cutlass.range(work.first_stage, work.end_stage, unroll=1):
                 cute.arch.mbarrier_wait(barrier_at(pipeline.free, state.slot), state.phase ^ 1)
-                copy(problem, maps, pipeline, state.slot, corner, stage)
+                copy(problem, maps, pipeline, state.slot, (work.token, work.feature), stage)
                 state = PipelineState.after(state, self.tile.stages)
 
     def _expect(self, pipeline: Pipeline, slot: Int32, size: Int32 | int) -> cute.Pointer:

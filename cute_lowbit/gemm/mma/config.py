@@ -34,6 +34,13 @@ class MmaTile(NamedTuple):
     """For one token: whether to spend registers on half as many reads of x."""
 
     @property
+    def split_k(self) -> int:
+        return 1
+
+    def blocks_per_sm(self, encoding: Encoding) -> int:
+        return self.blocks
+
+    @property
     def features(self) -> int:
         return UNIT_ROWS * self.row_tiles * self.row_warps
 

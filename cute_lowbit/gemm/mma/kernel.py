@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64
 
 from cute_lowbit.device import pdl, ptx
@@ -25,7 +24,7 @@ from cute_lowbit.gemm.common.epilogue import Epilogue
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.smem import STEP_BYTES, SWIZZLE_BYTES
 from cute_lowbit.gemm.mma.config import MmaTile
-from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, Encoding, Placement, Problem
+from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding, Problem, Schedule
 from cute_lowbit.runtime.hardware import WARP, ceil_div
 
 _COPY_BYTES = 16
@@ -52,7 +51,7 @@ class MmaGemm(Gemm):
     def __init__(self, encoding: Encoding, tile: MmaTile) -> None:
         super().__init__(encoding, tile)
         self.epilogue = Epilogue(self, tile.threads, tile.tokens, tile.features, tile.tokens)
-        self.streaming = tile.tokens <= STREAMED_TOKENS
+        self.threads = tile.threads
         self.token_groups = ceil_div(tile.tokens, 8) + tile.folds_steps
         self.run_bytes = tile.depth * encoding.unit_bytes
         self.x_run_bytes = tile.depth * self.unit_x_bytes
@@ -60,31 +59,12 @@ class MmaGemm(Gemm):
         self.part_bytes = tile.part_bytes(encoding)
         self.x_offset = self.slot_bytes - tile.tokens * self.x_run_bytes
 
-    @cute.jit
-    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
-        row_blocks = ceil_div(problem.n, self.tile.features)
-        token_blocks = ceil_div(problem.m, self.tile.tokens)
-        sm_count, shared_bytes = placement.sm_count, Int32(self.tile.shared_bytes(self.encoding))
-        if cutlass.const_expr(self.streaming):
-            # With as many blocks on every SM, the next kernel's blocks also land evenly.
-            row_blocks = cutlass.min(sm_count * ceil_div(row_blocks, sm_count), problem.n // UNIT_ROWS)
-            if row_blocks <= sm_count:
-                shared_bytes = cutlass.max(shared_bytes, placement.least_shared_bytes)
-        self.kernel(problem, row_blocks).launch(
-            grid=[row_blocks * token_blocks],
-            block=[self.tile.threads],
-            smem=shared_bytes,
-            stream=stream,
-            min_blocks_per_mp=self.tile.blocks,
-            **pdl.launch_options(placement.pdl),
-        )
-
     @cute.kernel
-    def kernel(self, problem: Problem, row_blocks: Int32) -> None:
+    def kernel(self, problem: Problem, schedule: Schedule) -> None:
         tile = self.tile
         thread = Int32(cute.arch.thread_idx()[0])
-        token_block, row_block = ptx.divide(Int32(cute.arch.block_idx()[0]), row_blocks)
-        share, spare = ptx.divide(problem.n >> 4, row_blocks)
+        token_block, row_block = ptx.divide(Int32(cute.arch.block_idx()[0]), schedule.row_blocks)
+        share, spare = ptx.divide(problem.n >> 4, schedule.row_blocks)
         first_tile = row_block * share + cutlass.min(row_block, spare)
         tile_count = share + Int32(row_block < spare)
         corner = (token_block * tile.tokens, first_tile * UNIT_ROWS)

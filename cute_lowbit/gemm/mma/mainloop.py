@@ -3,8 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
+from cute_lowbit.gemm.cost import Rates, overlapped
 from cute_lowbit.gemm.mainloop import Mainloop
 from cute_lowbit.gemm.mma.config import MmaTile
+from cute_lowbit.gemm.schedule import Cut, Grid
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_K, UNIT_ROWS, Encoding, GemmSpec
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.hardware import (
@@ -29,24 +33,46 @@ _HUGE_BYTES = 512 * 1024
 class Mma(Mainloop[MmaTile]):
     name, tile_type, kernel = "mma", MmaTile, f"{__package__}.kernel.MmaGemm"
 
-    def why_not(self, device: Device, encoding: Encoding) -> None:
-        return None
+    rates = Rates(2000, 1.0, 1.2, 0, 0, 1 / 60, 1 / 13.5, 0, 0.3, 0, 0, 0)
 
     def candidates(self, device: Device, spec: GemmSpec) -> tuple[MmaTile, ...]:
         tiled = (_fitted(tile, device, spec.encoding) for tile in _tiled(device, spec.encoding, spec.n))
         return (*_streaming(device, *spec), *tiled)
 
-    def cost(self, tile: MmaTile, device: Device, spec: GemmSpec, m: int) -> float:
-        """Only a rank, below any other mainloop's clocks.
-
-        The smallest tile that holds the tokens comes first, or beyond 32 the largest that fills most SMs.
-        """
-        if tile.tokens < min(m, 32):
-            return math.inf
-        blocks = ceil_div(m, tile.tokens) * ceil_div(spec.n, tile.features)
-        return (
-            -tile.row_warps if min(m, tile.tokens) > 32 and blocks >= 0.8 * device.sm_count else tile.tokens
+    def cheapest(self, tile: MmaTile, device: Device, spec: GemmSpec, m: int) -> tuple[float, Cut]:
+        """A block's warps share its K, so it is never cut."""
+        grid, rates = self.grid(tile, device, spec, m), self.rates
+        if tile.tokens < min(m, STREAMED_TOKENS + 1):
+            return math.inf, grid.uncut
+        encoding, blocks = (
+            self.recipe(spec.encoding, tile).arguments[0],
+            ceil_div(grid.tiles, device.sm_count),
         )
+        units, x_bytes = ceil_div(spec.k, UNIT_K), unit_x_bytes(encoding)
+        steps = blocks * units * x_bytes / STEP_BYTES * tile.features / 64
+        multiplying = overlapped(
+            steps * (tile.tokens * rates.token + encoding.decode_cost * rates.decode),
+            blocks * units * tile.tokens * x_bytes * rates.l2_byte,
+            spec.n
+            / UNIT_ROWS
+            * units
+            * encoding.unit_bytes
+            / min(grid.tiles, device.sm_count)
+            * rates.dram_byte,
+        )
+        return rates.start + multiplying + blocks * tile.tokens * tile.features * rates.stored_sum, grid.uncut
+
+    def grid(self, tile: MmaTile, device: Device, spec: GemmSpec, m: int) -> Grid:
+        grid = super().grid(tile, device, spec, m)
+        if tile.tokens <= STREAMED_TOKENS:
+            # With as many blocks on every SM, the next kernel's blocks also land evenly.
+            even = device.sm_count * ceil_div(grid.row_blocks, device.sm_count)
+            grid = grid._replace(row_blocks=min(even, spec.n // UNIT_ROWS))
+        return grid._replace(resident=grid.tiles)
+
+    def keeps_blocks_apart(self, operands: Operands) -> bool:
+        """Otherwise the room is for the next kernel, to fetch its weights meanwhile."""
+        return operands.after_pre_pass
 
     def recipe(self, encoding: Encoding, tile: MmaTile) -> Recipe:
         streamed = encoding.streamed if tile.tokens <= STREAMED_TOKENS else None
@@ -149,8 +175,6 @@ def _tiled(device: Device, encoding: Encoding, n: int) -> Iterator[MmaTile]:
     narrow = n <= 2 * UNIT_ROWS * device.sm_count
     yield MmaTile(32, 2, 1, 8, 1, 2) if narrow else MmaTile(32, 2, 2, 4, 1, 2)
     yield MmaTile(64, 2, 2, 2, 1, 2)
-    has_registers = encoding.operand.itemsize == 2 and encoding.decode_cost < _BUSY_DECODE
-    yield MmaTile(64, 4 if has_registers and not encoding.extra_registers else 2, 4, 1, 1, 2)
 
 
 def _fitted(tile: MmaTile, device: Device, encoding: Encoding) -> MmaTile:

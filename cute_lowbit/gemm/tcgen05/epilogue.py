@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from cute_lowbit.device import pdl, ptx, tensor_memory
 from cute_lowbit.device.barriers import Barriers
@@ -16,8 +16,8 @@ from cute_lowbit.gemm.common.epilogue import Epilogue, EpilogueSmem
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.pipeline import PipelineState
 from cute_lowbit.gemm.common.register_epilogue import RegisterEpilogue, take_first_fit
-from cute_lowbit.gemm.common.scheduler import TileScheduler
-from cute_lowbit.gemm.spec import UNIT_ROWS, Problem
+from cute_lowbit.gemm.common.stream_k import Meeting, StreamK
+from cute_lowbit.gemm.spec import UNIT_ROWS, Problem, Schedule
 from cute_lowbit.gemm.tcgen05.config import LANES, ROUND_TOKENS
 from cute_lowbit.runtime.hardware import WARP, WARPGROUP
 
@@ -34,6 +34,8 @@ class _Job(NamedTuple):
     corner: tuple[Int32, Int32]
     tokens: Int32
     """How many of the tile's are inside the output."""
+    is_cut: Boolean
+    meeting: Meeting
 
 
 def _sync() -> None:
@@ -42,7 +44,8 @@ def _sync() -> None:
 
 class TensorMemoryEpilogue:
     def __init__(self, gemm: Gemm) -> None:
-        self.gemm, self.tile = gemm, gemm.tile
+        self.gemm, self.tile, self.scheduler = gemm, gemm.tile, gemm.scheduler
+        self.stream_k = StreamK(gemm, 1)
         tokens, split = self.tile.tokens, self.tile.split_k
         self.epilogue = Epilogue(gemm, WARPGROUP, tokens, LANES, tokens if split > 1 else ROUND_TOKENS, split)
         self.in_registers = RegisterEpilogue.for_each_output(gemm, self.epilogue, ROUND_TOKENS)
@@ -51,7 +54,7 @@ class TensorMemoryEpilogue:
     def run(
         self,
         problem: Problem,
-        scheduler: TileScheduler,
+        schedule: Schedule,
         sums: Barriers,
         smem: EpilogueSmem,
         memory: Int32,
@@ -61,13 +64,11 @@ class TensorMemoryEpilogue:
         tile = self.tile
         pdl.wait()
         state = PipelineState.start()
-        for index in cutlass.range(
-            TileScheduler.first(self.gemm), scheduler.tiles, scheduler.workers, unroll=1
-        ):
-            corner = TileScheduler.corner(scheduler, self.gemm, index)
-            self.epilogue.publish(
-                problem, self.epilogue.fetch(problem, thread, *corner), smem.scale_buffer, thread
-            )
+        for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
+            work = self.scheduler.work(problem, schedule, turn)
+            corner = (work.token, work.feature)
+            fetched = self.epilogue.fetch(problem, thread, *corner)
+            self.epilogue.publish(problem, fetched, smem.scale_buffer, thread)
             if cutlass.const_expr(tile.split_k == 1):
                 _sync()
                 fits = [
@@ -75,24 +76,30 @@ class TensorMemoryEpilogue:
                     for short in self.in_registers
                 ]
             address = memory + state.slot * tile.tokens + at_lane(thread & -WARP)
-            job = _Job(thread, smem, address, corner, self._tokens_inside(problem, corner))
+            meeting = self.stream_k.meeting(schedule, work, 0, thread)
+            job = _Job(thread, smem, address, corner, work.end_token - work.token, work.place >= 0, meeting)
             tensor_memory.await_signal(sums.full, state.slot, state.phase)
             if cutlass.const_expr(tile.split_k == 1):
-                take_first_fit(
-                    self.in_registers, fits, self._finish_in_registers, self._finish_staged, (problem, job)
-                )
+                stores = Boolean(True)
+                if job.is_cut:
+                    stores = self.stream_k.is_last(meeting, thread, Int32(_BARRIER), self._save, (job,))
+                if stores:
+                    take_first_fit(
+                        self.in_registers,
+                        fits,
+                        self._finish_in_registers,
+                        self._finish_staged,
+                        (problem, job),
+                    )
             else:
                 self._stage_all(job)
             tensor_memory.signal(sums.free, state.slot)
             state = PipelineState.after(state, tile.accumulators)
 
-    def merge(self, problem: Problem, scheduler: TileScheduler, smem: EpilogueSmem, thread: Int32) -> None:
+    def merge(self, problem: Problem, schedule: Schedule, smem: EpilogueSmem, thread: Int32) -> None:
         """By every thread of the cluster: add up the staged parts. Each block takes some of the tokens."""
-        corner = TileScheduler.corner(scheduler, self.gemm, TileScheduler.first(self.gemm))
-        extent, rank = (
-            (self._tokens_inside(problem, corner), problem.n - corner[1]),
-            TileScheduler.rank(self.gemm),
-        )
+        work, rank = self.scheduler.work(problem, schedule, 0), self.scheduler.rank()
+        corner, extent = (work.token, work.feature), (work.end_token - work.token, problem.n - work.feature)
         parts = [ptx.address_in_block(smem.staging, block) for block in range(self.tile.split_k)]
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
@@ -104,9 +111,6 @@ class TensorMemoryEpilogue:
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
-    def _tokens_inside(self, problem: Problem, corner: tuple[Int32, Int32]) -> Int32:
-        return cutlass.min(problem.m - corner[0], self.tile.tokens)
-
     def _load_round(self, job: _Job, start: Int32) -> list:
         """As [16 features][8 tokens][4 sums]."""
         fragments = [
@@ -116,15 +120,31 @@ class TensorMemoryEpilogue:
         tensor_memory.await_loads()
         return fragments
 
+    @cute.jit
+    def _save(self, job: _Job) -> None:
+        for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
+            self.stream_k.save(job.meeting, self._load_round(job, start), start)
+
+    @cute.jit
+    def _whole_round(self, job: _Job, start: Int32) -> list:
+        """With the other pieces of a tile that is cut."""
+        sums = self._load_round(job, start)
+        if cutlass.const_expr(self.tile.split_k == 1):  # noqa: SIM102
+            if job.is_cut:
+                sums = self.stream_k.add_up(job.meeting, sums, start)
+        return sums
+
     def _stage_round(self, job: _Job, start: Int32, staging: Int32) -> None:
-        self.epilogue.stage(staging + 4 * (job.thread & -WARP), job.thread & 31, self._load_round(job, start))
+        self.epilogue.stage(
+            staging + 4 * (job.thread & -WARP), job.thread & 31, self._whole_round(job, start)
+        )
 
     @cute.jit
     def _finish_in_registers(self, short: cutlass.Constexpr, problem: Problem, job: _Job) -> None:
         patch = short.open(problem, job.smem.scale_buffer, job.smem.staging, job.thread, job.corner)
         for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
             index = ptx.quotient(start, ROUND_TOKENS)
-            RegisterEpilogue.finish(short, problem, patch, self._load_round(job, start), index, _sync)
+            RegisterEpilogue.finish(short, problem, patch, self._whole_round(job, start), index, _sync)
 
     @cute.jit
     def _finish_staged(self, problem: Problem, job: _Job) -> None:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32
 
 from cute_lowbit.device import pdl, ptx, tensor_memory
@@ -24,10 +23,9 @@ from cute_lowbit.device.tensor_memory import at_lane
 from cute_lowbit.gemm.common.epilogue import EpilogueSmem
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
-from cute_lowbit.gemm.common.scheduler import TileScheduler
 from cute_lowbit.gemm.common.smem import STEP_BYTES
 from cute_lowbit.gemm.common.tma import Maps, TmaProducer
-from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding, Placement, Problem
+from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding, Problem, Schedule
 from cute_lowbit.gemm.tcgen05.config import CELL_BYTES, LANES, ROUND_TOKENS, Tcgen05Tile
 from cute_lowbit.gemm.tcgen05.epilogue import TensorMemoryEpilogue
 from cute_lowbit.runtime.hardware import WARP, WARPGROUP
@@ -59,32 +57,20 @@ class Tcgen05Gemm(Gemm):
         self.decode_warps = tile.decoders * WARPGROUP // WARP
         self.weight_warp = _EPILOGUE_WARPS + self.decode_warps
         self.x_warp, self.mma_warp = self.weight_warp + 1, self.weight_warp + 2
+        self.threads = WARP * (self.mma_warp + 1)
 
         kind, operand = _KINDS[self.operand]
         self.instruction = InstrDescriptor(kind, operand, operand, m=LANES, n=ROUND_TOKENS, a_in_tmem=True)
         self.x_tile = Tile(self.operand.width, tile.tokens, tile.depth * UNIT_K, "K", "128B")
 
-    @cute.jit
-    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
-        tile = self.tile
-        scheduler = TileScheduler.over(self, problem, placement.sm_count)
-        self.kernel(problem, scheduler, self.tma.describe(problem)).launch(
-            grid=[scheduler.workers * tile.split_k],
-            block=[WARP * (self.mma_warp + 1)],
-            cluster=[tile.split_k, 1, 1] if tile.split_k > 1 else None,
-            smem=tile.shared_bytes(self.encoding),
-            stream=stream,
-            min_blocks_per_mp=tile.blocks_per_sm(self.encoding),
-            **pdl.launch_options(placement.pdl),
-        )
+    def describe(self, problem: Problem) -> tuple[Maps]:
+        return (self.tma.describe(problem),)
 
     @cute.kernel
-    def kernel(self, problem: Problem, scheduler: TileScheduler, maps: Maps) -> None:
+    def kernel(self, problem: Problem, schedule: Schedule, maps: Maps) -> None:
         thread = Int32(cute.arch.thread_idx()[0])
         warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
         pipelines, smem, allocation = self._divide_shared_memory()
-        # A step of unknown sign would have every loop over tiles compiled for both directions.
-        scheduler = scheduler._replace(workers=cutlass.max(scheduler.workers, 1))
 
         if warp == self.weight_warp:
             self.tma.set_up(pipelines.weights, (maps.weights,), fillers=1, releases=self.decode_warps)
@@ -98,18 +84,18 @@ class Tcgen05Gemm(Gemm):
         [memory] = ptx.load("shared", allocation)
 
         if warp < _EPILOGUE_WARPS:
-            self.epilogue.run(problem, scheduler, pipelines.sums, smem, memory, thread)
+            self.epilogue.run(problem, schedule, pipelines.sums, smem, memory, thread)
         elif warp < self.weight_warp:
-            self._decode(problem, scheduler, pipelines, memory, warp - _EPILOGUE_WARPS, thread & 31)
+            self._decode(problem, schedule, pipelines, memory, warp - _EPILOGUE_WARPS, thread & 31)
         elif warp == self.weight_warp:
-            self.tma.produce(Int32(0), problem, scheduler, pipelines.weights, maps)
+            self.tma.produce(Int32(0), problem, schedule, pipelines.weights, maps)
         elif warp == self.x_warp:
-            self.tma.produce(Int32(1), problem, scheduler, pipelines.activations, maps)
+            self.tma.produce(Int32(1), problem, schedule, pipelines.activations, maps)
         else:
-            self._multiply(problem, scheduler, pipelines, memory)
+            self._multiply(problem, schedule, pipelines, memory)
         if cutlass.const_expr(self.tile.split_k > 1):
             # Tensor memory is free by now, so no block holds any while it waits for the others.
-            self.epilogue.merge(problem, scheduler, smem, thread)
+            self.epilogue.merge(problem, schedule, smem, thread)
 
     def _divide_shared_memory(self) -> tuple[_Pipelines, EpilogueSmem, Int32]:
         tile = self.tile
@@ -138,7 +124,7 @@ class Tcgen05Gemm(Gemm):
     def _decode(
         self,
         problem: Problem,
-        scheduler: TileScheduler,
+        schedule: Schedule,
         pipelines: _Pipelines,
         memory: Int32,
         warp: Int32,
@@ -149,9 +135,9 @@ class Tcgen05Gemm(Gemm):
             self._fill_table(problem, warp * WARP + lane)
         row_tile, first_unit = 2 * (warp & 3) + (warp >> 2 & 1), warp >> 3
         stage, operand = PipelineState.start(), PipelineState.start()
-        for _tile in cutlass.range(TileScheduler.first(self), scheduler.tiles, scheduler.workers, unroll=1):
-            first, last = TileScheduler.k_range(scheduler, self)
-            for _stage in cutlass.range(first, last, unroll=1):
+        for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
+            work = self.scheduler.work(problem, schedule, turn)
+            for _stage in cutlass.range(work.first_stage, work.end_stage, unroll=1):
                 self._decode_stage(pipelines, memory, stage, operand, row_tile, first_unit, lane)
                 stage, operand = (
                     PipelineState.after(stage, self.tile.stages),
@@ -191,29 +177,24 @@ class Tcgen05Gemm(Gemm):
         pipelines.weights.release(stage.slot, when=lane == 0)
 
     @cute.jit
-    def _multiply(
-        self, problem: Problem, scheduler: TileScheduler, pipelines: _Pipelines, memory: Int32
-    ) -> None:
+    def _multiply(self, problem: Problem, schedule: Schedule, pipelines: _Pipelines, memory: Int32) -> None:
         tile = self.tile
-        first, end = TileScheduler.k_range(scheduler, self)
-        stage, operand, sums, last = (
-            PipelineState.start(),
-            PipelineState.start(),
-            PipelineState.start(),
-            PipelineState.start(),
-        )
-        for index in cutlass.range(TileScheduler.first(self), scheduler.tiles, scheduler.workers, unroll=1):
-            shape = self._instruction_for(problem.m - TileScheduler.corner(scheduler, self, index)[0])
+        stage = operand = sums = last = PipelineState.start()
+        for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
+            work = self.scheduler.work(problem, schedule, turn)
+            shape = self._instruction_for(work.end_token - work.token)
             if cutlass.const_expr(tile.split_k == 1):
                 # The fence after the first stage's waits serves this one too.
                 cute.arch.mbarrier_wait(barrier_at(pipelines.sums.free, sums.slot), sums.phase ^ 1)
-            for k in cutlass.range(first, end, unroll=1):
+            for k in cutlass.range(work.first_stage, work.end_stage, unroll=1):
                 Pipeline.await_full(pipelines.activations, stage)
                 tensor_memory.await_signal(pipelines.operands.full, operand.slot, operand.phase)
                 with cute.arch.elect_one():
                     a = self._operand_address(memory, operand.slot)
                     x = pipelines.activations.x + stage.slot * self.tma.x_bytes
-                    self._multiply_stage(memory + sums.slot * tile.tokens, a, x, shape, add=k > first)
+                    self._multiply_stage(
+                        memory + sums.slot * tile.tokens, a, x, shape, add=k > work.first_stage
+                    )
                     tensor_memory.signal_after_mmas(pipelines.operands.free, operand.slot)
                     tensor_memory.signal_after_mmas(pipelines.activations.free, stage.slot)
                 stage, operand = (
@@ -226,10 +207,10 @@ class Tcgen05Gemm(Gemm):
         tensor_memory.await_signal(pipelines.sums.free, last.slot, last.phase)
         tensor_memory.free(memory, tile.columns(self.encoding))
 
-    def _instruction_for(self, tokens_left: Int32) -> Int32:
+    def _instruction_for(self, tokens: Int32) -> Int32:
         """An MMA takes time in proportion to its tokens, so a ragged tile asks for no idle rounds."""
         one_round, two_rounds = self.instruction, replace(self.instruction, n=2 * ROUND_TOKENS)
-        further_rounds = ptx.quotient(cutlass.min(tokens_left, self.tile.tokens) - 1, ROUND_TOKENS)
+        further_rounds = ptx.quotient(tokens - 1, ROUND_TOKENS)
         return one_round.encode() + further_rounds * (two_rounds.encode() - one_round.encode())
 
     def _multiply_stage(self, sums: Int32, a: Int32, x: Int32, shape: Int32, add: Boolean) -> None:

@@ -1,8 +1,10 @@
 """Tiles of the `tcgen05` mainloop, ranked by a model of a B200. None of its numbers is a timing."""
 
-from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
+from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.cost import Rates
 from cute_lowbit.gemm.mainloop import Mainloop
-from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding, GemmSpec
+from cute_lowbit.gemm.schedule import Cut, Grid
+from cute_lowbit.gemm.spec import UNIT_K, Encoding, GemmSpec, Schedule
 from cute_lowbit.gemm.tcgen05.config import COSTLY_DECODE, LANES, ROUND_TOKENS, Tcgen05Tile
 from cute_lowbit.runtime import settings
 from cute_lowbit.runtime.devices import Device
@@ -10,7 +12,6 @@ from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.targets import TARGETS
 from descriptors import targets_for
 
-_MENU_LENGTH = 4
 # Two accumulators of 192 columns leave 128 for decoded weights.
 _TOKENS = (32, 64, 128, 192)
 _SPLITS = (2, 3, 4, 6, 8)
@@ -19,14 +20,11 @@ _LEAST_STAGES, _MOST_STAGES = 3, 8
 # An SM's bandwidth times its latency is about 28 KiB.
 _ENOUGH_WEIGHT_BYTES = 40 * 1024
 
-# For one SM: its share of DRAM, and of L2.
-_DRAM_BYTES_PER_CLOCK, _L2_BYTES_PER_CLOCK = 26, 64
-_SCHEDULERS = 4
-_START_CLOCKS, _MERGE_CLOCKS, _CLOCKS_PER_STORED_TOKEN = 2000, 1000, 16
-
 
 class Tcgen05(Mainloop[Tcgen05Tile]):
     name, tile_type, kernel = "tcgen05", Tcgen05Tile, f"{__package__}.kernel.Tcgen05Gemm"
+    # From an SM's share of DRAM and of L2, and its four schedulers. The epilogue runs beside the MMAs.
+    rates = Rates(2000, 0.25, 1, 0, 0, 1 / 64, 1 / 26, 500, 0.03, 0.2, 1500, 0.06)
     is_proven = False
 
     def why_not(self, device: Device, encoding: Encoding) -> str | None:
@@ -42,11 +40,17 @@ class Tcgen05(Mainloop[Tcgen05Tile]):
         splits = [1, *(split_k for split_k in _SPLITS if split_k <= most)]
         return [fitted(device, spec.encoding, tokens, split_k) for tokens in _TOKENS for split_k in splits]
 
-    def cost(self, tile: Tcgen05Tile, device: Device, spec: GemmSpec, m: int) -> float:
-        return _clocks(tile, device, spec.encoding, m, spec.n, spec.k)
+    def grid(self, tile: Tcgen05Tile, device: Device, spec: GemmSpec, m: int) -> Grid:
+        """Where an SM has room for a second block, that is for the next kernel."""
+        grid = super().grid(tile, device, spec, m)
+        return grid if tile.split_k > 1 else grid._replace(resident=device.sm_count)
 
-    def menu_length(self, encoding: Encoding) -> int:
-        return _MENU_LENGTH
+    def schedule(self, tile: Tcgen05Tile, grid: Grid, cut: Cut, m: int) -> Schedule:
+        """A ragged last tile stays where it is, and its MMAs are narrower."""
+        return grid.schedule(tile, cut, last_start=m)
+
+    def keeps_blocks_apart(self, operands: Operands) -> bool:
+        return False
 
 
 def fitted(device: Device, encoding: Encoding, tokens: int, split_k: int) -> Tcgen05Tile:
@@ -71,29 +75,3 @@ def _decoding(encoding: Encoding, tokens: int) -> tuple[int, tuple[int, ...]]:
         return 2, (2, 1) if tokens * encoding.operand.itemsize <= 128 else (1,)
     # More warps hide a table's latency, but the costliest decoders would spill with fewer registers.
     return (4, (2,)) if tokens <= 64 and encoding.decode_cost < 2 * COSTLY_DECODE else (2, (1,))
-
-
-def _clocks(tile: Tcgen05Tile, device: Device, encoding: Encoding, m: int, n: int, k: int) -> int:
-    """An estimate for the busiest SM."""
-    tokens, token_blocks = (
-        min(tile.tokens, ROUND_TOKENS * ceil_div(m, ROUND_TOKENS)),
-        ceil_div(m, tile.tokens),
-    )
-    # A cluster lies within one GPC, which leaves some SMs over.
-    sms = device.sm_count if tile.split_k <= 2 else ceil_div(7 * device.sm_count, 8)
-    waves = ceil_div(token_blocks * ceil_div(n, LANES) * tile.split_k, sms)
-    mainloop = ceil_div(k, UNIT_K * tile.split_k) * _unit_clocks(encoding, tokens, token_blocks)
-    ends = _START_CLOCKS + _CLOCKS_PER_STORED_TOKEN * tokens
-    return waves * (mainloop + ends + _MERGE_CLOCKS) if tile.split_k > 1 else waves * mainloop + ends
-
-
-def _unit_clocks(encoding: Encoding, tokens: int, token_blocks: int) -> int:
-    """The slowest of multiplying, decoding, DRAM and L2."""
-    x_bytes, row_tiles = unit_x_bytes(encoding), LANES // UNIT_ROWS
-    steps, weight_bytes = x_bytes // STEP_BYTES, row_tiles * encoding.unit_bytes
-    return max(
-        steps * tokens // 2,
-        steps * row_tiles * encoding.decode_cost // _SCHEDULERS,
-        weight_bytes // (_DRAM_BYTES_PER_CLOCK * token_blocks),
-        (weight_bytes + tokens * x_bytes) // _L2_BYTES_PER_CLOCK,
-    )

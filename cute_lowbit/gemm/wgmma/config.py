@@ -67,21 +67,14 @@ class WgmmaTile(NamedTuple):
     def stage_bytes(self, encoding: Encoding) -> int:
         return self.x_bytes(encoding) + self.weight_bytes(encoding)
 
-    def staging_bytes(self) -> int:
-        return round_bytes(self.round_tokens, self.group_features)
-
-    def scale_bytes(self) -> int:
-        return scale_buffer_bytes(self.share, self.group_features)
-
     def regions(self, encoding: Encoding) -> Regions:
-        """Each warpgroup has its own part of `staging` and of `scale_buffer`."""
         return Regions(
             table=encoding.table_bytes,
             x=self.stages * self.x_bytes(encoding),
             weights=self.stages * self.weight_bytes(encoding),
             partial_sums=4 * (self.split_k - 1) * self.share * self.features,
-            staging=self.warpgroups * self.staging_bytes(),
-            scale_buffer=self.warpgroups * self.scale_bytes(),
+            staging=self.warpgroups * round_bytes(self.round_tokens, self.group_features),
+            scale_buffer=self.warpgroups * scale_buffer_bytes(self.share, self.group_features),
             barriers=BARRIER_BYTES - 8,
             split_k_barrier=8,
         )
@@ -93,10 +86,6 @@ class WgmmaTile(NamedTuple):
         """Only blocks of one warpgroup have registers enough to share an SM."""
         fits_twice = self.shared_bytes(encoding) <= shared_room(LARGEST_SHARED_BYTES, 2)
         return 2 if fits_twice and self.warpgroups == 1 and self.registers_needed(encoding) <= 160 else 1
-
-    def usable_sms(self, sm_count: int) -> int:
-        """A cluster lies within one GPC, which leaves some SMs over."""
-        return sm_count if self.split_k <= 2 else ceil_div(8 * sm_count, 9)
 
     def registers_needed(self, encoding: Encoding) -> int:
         """By a consumer thread: for sums, fragments and the decoder, and for the epilogue."""

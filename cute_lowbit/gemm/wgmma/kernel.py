@@ -9,32 +9,24 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
 from cutlass import Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
-from cute_lowbit.device import pdl
+from cute_lowbit.device import pdl, ptx
 from cute_lowbit.device.memory import shared_base
-from cute_lowbit.gemm.common.epilogue import EpilogueSmem
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
-from cute_lowbit.gemm.common.scheduler import TileScheduler
+from cute_lowbit.gemm.common.scheduler import Work
 from cute_lowbit.gemm.common.smem import STEP_BYTES
 from cute_lowbit.gemm.common.split_k import PartialSums, SplitK
 from cute_lowbit.gemm.common.tma import Maps, TmaProducer
-from cute_lowbit.gemm.spec import Encoding, Placement, Problem
+from cute_lowbit.gemm.common.warpgroup_epilogue import Consumer, WarpgroupEpilogue
+from cute_lowbit.gemm.spec import Encoding, Problem, Schedule
 from cute_lowbit.gemm.wgmma.config import PRODUCER_REGISTERS, WgmmaTile
-from cute_lowbit.gemm.wgmma.epilogue import Consumer, WgmmaEpilogue
-from cute_lowbit.runtime.hardware import (
-    LARGEST_SHARED_BYTES,
-    REGISTER_FILE,
-    WARP,
-    WARPGROUP,
-    smem_for_occupancy,
-)
+from cute_lowbit.runtime.hardware import REGISTER_FILE, WARP, WARPGROUP
 
-_TABLE_BARRIER = 8
+_TABLE_BARRIER, _LEAD_BARRIER = 8, 9
 _BATCH_STEPS, _STEPS_AHEAD = 2, 4
 
 
@@ -42,56 +34,28 @@ class WgmmaGemm(Gemm):
     def __init__(self, encoding: Encoding, tile: WgmmaTile) -> None:
         super().__init__(encoding, tile)
         self.tma = TmaProducer(self)
-        self.epilogue = WgmmaEpilogue(self)
+        self.epilogue = WarpgroupEpilogue(self)
         self.split_k = SplitK(self)
         self.consumer_threads = WARPGROUP * tile.warpgroups
         self.reads_ahead, self.in_flight = tile.reads_ahead(encoding), tile.batches_in_flight(encoding)
-        self.shared_bytes = tile.shared_bytes(encoding)
         # Large accumulators need the producers' registers, which only a whole warpgroup can give up.
         even_share = REGISTER_FILE // (self.consumer_threads + WARPGROUP)
         self.moves_registers = tile.warpgroups > 1 and tile.registers_needed(encoding) > even_share - 24
         self.consumer_registers = tile.most_registers()
         self.threads = self.consumer_threads + (WARPGROUP if self.moves_registers else 2 * WARP)
 
-    @cute.jit
-    def launch(self, problem: Problem, placement: Placement, stream: CUstream) -> None:
-        tile = self.tile
-        k_major = OperandMajorMode.K
-        mma = hopper_helpers.make_trivial_tiled_mma(
-            self.operand,
-            self.operand,
-            k_major,
-            k_major,
-            self.sum_type,
-            (1, 1, 1),
-            (64, tile.tokens),
-            warpgroup.OperandSource.RMEM,
-        )
-        resident_blocks = placement.sm_count * tile.blocks_per_sm(self.encoding)
-        # A ragged last tile would take as long as a whole one, and its padding longer.
-        scheduler = TileScheduler.over(self, problem, resident_blocks, overlap=True)
-        blocks, shared_bytes = scheduler.workers * tile.split_k, Int32(self.shared_bytes)
-        # With room for two, blocks would double up on some SMs while others stand idle.
-        if blocks <= self.tile.usable_sms(placement.sm_count):
-            shared_bytes = Int32(max(self.shared_bytes, smem_for_occupancy(LARGEST_SHARED_BYTES, 1)))
-        self.kernel(problem, scheduler, self.tma.describe(problem), mma).launch(
-            grid=[blocks],
-            block=[self.threads],
-            cluster=[tile.split_k, 1, 1] if tile.split_k > 1 else None,
-            smem=shared_bytes,
-            stream=stream,
-            min_blocks_per_mp=tile.blocks_per_sm(self.encoding),
-            **pdl.launch_options(placement.pdl),
-        )
+    def describe(self, problem: Problem) -> tuple[Maps, cute.TiledMma]:
+        types, majors = [self.operand] * 2, [OperandMajorMode.K] * 2
+        shape, source = (64, self.tile.tokens), warpgroup.OperandSource.RMEM
+        mma = hopper_helpers.make_trivial_tiled_mma(*types, *majors, self.sum_type, (1, 1, 1), shape, source)
+        return self.tma.describe(problem), mma
 
     @cute.kernel
-    def kernel(self, problem: Problem, scheduler: TileScheduler, maps: Maps, mma: cute.TiledMma) -> None:
+    def kernel(self, problem: Problem, schedule: Schedule, maps: Maps, mma: cute.TiledMma) -> None:
         tile = self.tile
         thread = Int32(cute.arch.thread_idx()[0])
         warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
         pipeline, partial_sums, me = self._divide_shared_memory(thread, warp >> 2)
-        # A step of unknown sign would have every loop over tiles compiled for both directions.
-        scheduler = scheduler._replace(workers=cutlass.max(scheduler.workers, 1))
 
         pdl.launch_dependents()
         if warp == 0:
@@ -105,31 +69,25 @@ class WgmmaGemm(Gemm):
         if warp >= 4 * tile.warpgroups:
             if cutlass.const_expr(self.moves_registers):
                 cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-            self.tma.produce(warp - 4 * tile.warpgroups, problem, scheduler, pipeline, maps)
+            self.tma.produce(warp - 4 * tile.warpgroups, problem, schedule, pipeline, maps)
         else:
             if cutlass.const_expr(self.moves_registers):
                 cute.arch.setmaxregister_increase(self.consumer_registers)
-            self._consume(problem, scheduler, pipeline, partial_sums, mma, me)
+            self._consume(problem, schedule, pipeline, partial_sums, mma, me)
 
     def _divide_shared_memory(self, thread: Int32, group: Int32) -> tuple[Pipeline, PartialSums, Consumer]:
         tile = self.tile
         # Or the assembler would work the base out anew, slowly, at every stage.
         at = tile.regions(self.encoding).at(Int32(cute.arch.make_warp_uniform(shared_base())))
-        smem = EpilogueSmem(
-            at["staging"] + group * tile.staging_bytes(), at["scale_buffer"] + group * tile.scale_bytes()
-        )
         pipeline = Pipeline.at(at["x"], at["weights"], at["barriers"], tile.stages)
-        return (
-            pipeline,
-            PartialSums(at["partial_sums"], at["split_k_barrier"]),
-            Consumer(thread & 127, group, smem),
-        )
+        partial_sums = PartialSums(at["partial_sums"], at["split_k_barrier"])
+        return pipeline, partial_sums, self.epilogue.consumer(at, thread, group)
 
     @cute.jit
     def _consume(
         self,
         problem: Problem,
-        scheduler: TileScheduler,
+        schedule: Schedule,
         pipeline: Pipeline,
         partial_sums: PartialSums,
         mma: cute.TiledMma,
@@ -138,7 +96,8 @@ class WgmmaGemm(Gemm):
         tile, epilogue = self.tile, self.epilogue
         if problem.weights_static == 0:
             pdl.wait()
-        corner = self._corner(scheduler, TileScheduler.first(self), me)
+        work = self.scheduler.work(problem, schedule, 0)
+        corner = epilogue.corner(work, me)
         features = epilogue.fetch_features(problem, me.thread, corner[1])
         thread = me.group * WARPGROUP + me.thread
         if cutlass.const_expr(self.encoding.table_bytes > 0):
@@ -150,34 +109,44 @@ class WgmmaGemm(Gemm):
         state = PipelineState.start()
         if cutlass.const_expr(tile.split_k > 1):
             fits = epilogue.prepare(problem, fetched, me)
-            [sums], _ = self._multiply(TileScheduler.k_range(scheduler, self), pipeline, state, mma, me)
+            [sums], _ = self._multiply(work, None, pipeline, state, mma, me)
             share = self.split_k.add_up(partial_sums, thread, sums)
-            end = cutlass.min(problem.m, corner[0] + self.split_k.own_tokens())
+            end = cutlass.min(work.end_token, corner[0] + self.split_k.own_tokens())
             epilogue.finish(problem._replace(m=end), fits, [share], corner, me)
         else:
-            for index in cutlass.range(
-                TileScheduler.first(self), scheduler.tiles, scheduler.workers, unroll=1
-            ):
+            turns = self.scheduler.turns(schedule)
+            for turn in cutlass.range(turns, unroll=1):
                 fits = self.epilogue.prepare(problem, fetched, me)
-                following = corner
+                work = self.scheduler.work(problem, schedule, turn)
                 # Ahead of the MMAs, so that nothing comes between them and their results' way out.
-                if index + scheduler.workers < scheduler.tiles:
-                    following = self._corner(scheduler, index + scheduler.workers, me)
-                    fetched = self.epilogue.fetch(problem, me.thread, *following)
-                rows, state = self._multiply(TileScheduler.k_range(scheduler, self), pipeline, state, mma, me)
-                self.epilogue.finish(problem, fits, rows, corner, me)
-                corner = following
+                if turn + 1 < turns:
+                    following = self.scheduler.work(problem, schedule, turn + 1)
+                    fetched = self.epilogue.fetch(problem, me.thread, *self.epilogue.corner(following, me))
+                signal = self._stagger(schedule, work, turn, me)
+                rows, state = self._multiply(work, signal, pipeline, state, mma, me)
+                self.epilogue.finish_piece(problem, schedule, work, fits, rows, me)
 
-    def _corner(self, scheduler: TileScheduler, index: Int32, me: Consumer) -> tuple[Int32, Int32]:
-        """Of the outputs that this warpgroup stores."""
-        token, feature = scheduler.corner(self, index)
-        return token + TileScheduler.rank(
-            self
-        ) * self.tile.share, feature + me.group * self.tile.group_features
+    def _stagger(self, schedule: Schedule, work: Work, turn: Int32, me: Consumer) -> Int32 | None:
+        """At first, half of the warpgroups wait here until the others have passed the stage returned.
+
+        The lead lasts, so each half has the tensor cores to itself while the other stores its results.
+        """
+        if self.tile.warpgroups == 1:
+            return None
+        starts, leads = (turn == 0) & (schedule.lead > 0), me.group < self.tile.warpgroups // 2
+        ptx.emit(f"bar.sync {_LEAD_BARRIER}, {self.consumer_threads}", [], when=starts & ~leads)
+        stage = cutlass.min(work.first_stage + schedule.lead, work.end_stage) - 1
+        return Int32(cutlass.select_(starts & leads, stage, -1))
 
     @cute.jit
     def _multiply(
-        self, k_range: tuple, pipeline: Pipeline, state: PipelineState, mma: cute.TiledMma, me: Consumer
+        self,
+        work: Work,
+        signal: Any,
+        pipeline: Pipeline,
+        state: PipelineState,
+        mma: cute.TiledMma,
+        me: Consumer,
     ) -> tuple:
         """A tile's sums, as [16 features][8 tokens][4 sums], and the cursor after it."""
         tile = self.tile
@@ -190,11 +159,13 @@ class WgmmaGemm(Gemm):
         previous, ready = Int32(-1), []
         if cutlass.const_expr(self.reads_ahead):
             ready = self._load(pipeline, state, 0, me)
-        for stage in cutlass.range(k_range[0], k_range[1], unroll=1):
+        for stage in cutlass.range(work.first_stage, work.end_stage, unroll=1):
             following = PipelineState.after(state, self.tile.stages)
             # The last stage reads itself again, rather than wait for one that may never come.
-            ahead = PipelineState.unless(following, stage + 1 == k_range[1], state)
+            ahead = PipelineState.unless(following, stage + 1 == work.end_stage, state)
             ready = self._multiply_stage(sums, x_tiles, pipeline, (previous, state, ahead), ready, mma, me)
+            if cutlass.const_expr(signal is not None):
+                ptx.emit(f"bar.arrive {_LEAD_BARRIER}, {self.consumer_threads}", [], when=stage == signal)
             previous, state = state.slot, following
         warpgroup.wait_group(0)
         self._release(pipeline, previous, me)

@@ -50,13 +50,14 @@ def _named_barrier(instruction: Instruction) -> Step:
 def _counting_barrier(instruction: Instruction) -> Step:
     instruction.blocks = True
     instruction.needs_live_lanes()
-    target, number, vote = instruction.operands
-    result, name = instruction.slot(target), f"barrier {instruction.immediate(number)}"
-    read_vote = instruction.defined(vote, "pred", "the vote")
+    target, number, *count, vote = instruction.operands
+    read_id, *read_count = (instruction.uniform(each, "u32", "the barrier") for each in (number, *count))
+    result, read_vote = instruction.slot(target), instruction.defined(vote, "pred", "the vote")
 
     def run(warp: Warp, mask: int) -> Wait:
-        barrier = warp.block.barrier(name)
-        current = barrier.arrive(warp.agent, warp.release(), None)
+        barrier = warp.block.barrier(f"barrier {read_id(warp, mask)}")
+        warps = read_count[0](warp, mask) // 32 if read_count else None
+        current = barrier.arrive(warp.agent, warp.release(), warps)
         current.votes += (lanes.mask_of(read_vote(warp, mask)) & mask).bit_count()
         wait = _wait_for(warp, barrier, current)
 

@@ -14,9 +14,9 @@ from cute_lowbit.formats.bitnet.format import _random_units
 from cute_lowbit.formats.bitnet.layer import bitnet_matmul
 from cute_lowbit.formats.gptq import layout as gptq_layout
 from cute_lowbit.gemm import first_use, select
-from cute_lowbit.gemm.mma.config import MmaTile
 from cute_lowbit.gemm.spec import UNIT_K, GemmSpec
 from cute_lowbit.gemm.tcgen05.config import Tcgen05Tile
+from cute_lowbit.gemm.tiled_mma.config import TiledMmaTile
 from cute_lowbit.layers.format import linear
 from cute_lowbit.runtime import devices, launch, settings
 from cute_lowbit.runtime.devices import SIMULATED, Device, Unavailable
@@ -73,10 +73,10 @@ def test_auto_takes_mma_for_int8_where_tcgen05_has_none(target):
     ("target", "for_int8", "for_halves"),
     [
         ("sm_100a", Tcgen05Tile, Tcgen05Tile),
-        ("sm_103a", MmaTile, Tcgen05Tile),
+        ("sm_103a", TiledMmaTile, Tcgen05Tile),
         ("sm_110a", Tcgen05Tile, Tcgen05Tile),
-        ("sm_120a", MmaTile, MmaTile),
-        ("sm_121a", MmaTile, MmaTile),
+        ("sm_120a", TiledMmaTile, TiledMmaTile),
+        ("sm_121a", TiledMmaTile, TiledMmaTile),
     ],
 )
 def test_the_mainloop_of_each_blackwell(target, for_int8, for_halves):
@@ -166,7 +166,7 @@ def test_a_build_holds_the_kernels_of_the_check_and_of_its_fallback():
     assert needed <= set(built)
 
 
-def test_every_tile_of_every_menu_fits_an_sm():
+def test_every_candidate_fits_an_sm():
     widest_gptq = gptq_layout.Layout(sets=8, zero_points=True, scale_dtype=torch.float32)
     encodings = [
         *(form.encoding for form in FORMATS),
@@ -178,8 +178,8 @@ def test_every_tile_of_every_menu_fits_an_sm():
     for _ in range(500):
         device, encoding = Device("sm_100a", choose.randint(1, 160), SIMULATED), choose.choice(encodings)
         n, k = (16 * round(2 ** choose.uniform(0, 12)) for _ in "nk")
-        menu = select.menu(device, "tcgen05", GemmSpec(encoding, n, k))
-        assert 1 <= len(menu) <= 4
+        menu = select.candidates(device, "tcgen05", GemmSpec(encoding, n, k))
+        assert menu
         for tile in menu:
             assert tile.shared_bytes(encoding) <= device.shared_bytes
             assert tile.operand_slots(encoding) >= 2

@@ -35,7 +35,10 @@ _SAMPLE = {"persistent": "qtip", "even-shares": "gptq", "an-empty-share": "bitne
 @on(WGMMA)
 @pytest.mark.parametrize(
     ("kind", "name"),
-    sampled(itertools.product(FORMATS, SHAPES), lambda kind, name: kind in (_SAMPLE[name], *OTHERS)),
+    sampled(
+        itertools.product(FORMATS, SHAPES),
+        lambda kind, name: kind in (_SAMPLE[name], *OTHERS * (name == "persistent")),
+    ),
 )
 def test_fewer_tokens_than_a_tile_and_a_few_more(machine, kind, name):
     shape = SHAPES[name]

@@ -1,4 +1,4 @@
-"""How a warpgroup of the `wgmma` mainloop takes its sums from registers to the output."""
+"""How a warpgroup that holds its sums in registers takes them to the output."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,10 @@ from cutlass import Boolean, Int32
 from cute_lowbit.gemm.common.epilogue import Epilogue, EpilogueSmem
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.register_epilogue import RegisterEpilogue, take_first_fit
-from cute_lowbit.gemm.spec import UNIT_ROWS, Problem
+from cute_lowbit.gemm.common.scheduler import Work
+from cute_lowbit.gemm.common.smem import round_bytes, scale_buffer_bytes
+from cute_lowbit.gemm.common.stream_k import StreamK
+from cute_lowbit.gemm.spec import UNIT_ROWS, Problem, Schedule
 from cute_lowbit.runtime.hardware import WARPGROUP
 
 
@@ -26,19 +29,48 @@ def _sync(me: Consumer) -> None:
     cute.arch.barrier(barrier_id=1 + me.group, number_of_threads=WARPGROUP)
 
 
-class WgmmaEpilogue(Epilogue):
+class WarpgroupEpilogue(Epilogue):
     """Sums are given as [16 features][8 tokens][4 sums], for a tile's `share` of tokens."""
 
-    def __init__(self, gemm: Gemm) -> None:
+    def __init__(self, gemm: Gemm, batches: int = 1) -> None:
         self.tile = tile = gemm.tile
+        self.scheduler = gemm.scheduler
         super().__init__(gemm, WARPGROUP, tile.share, tile.group_features, tile.round_tokens)
         self.in_registers = RegisterEpilogue.for_each_output(gemm, self, tile.round_tokens)
+        self.stream_k = StreamK(gemm, tile.warpgroups, batches)
+
+    def consumer(self, at: dict[str, Int32], thread: Int32, group: Int32) -> Consumer:
+        """Each warpgroup has its own part of the regions `staging` and `scale_buffer`."""
+        staging = at["staging"] + group * round_bytes(self.tile.round_tokens, self.features)
+        scale_buffer = at["scale_buffer"] + group * scale_buffer_bytes(self.tokens, self.features)
+        return Consumer(thread & 127, group, EpilogueSmem(staging, scale_buffer))
+
+    def corner(self, work: Work, me: Consumer) -> tuple[Int32, Int32]:
+        """Of the outputs that this warpgroup stores."""
+        token = work.token + self.scheduler.rank() * self.tile.share
+        return token, work.feature + me.group * self.tile.group_features
 
     def prepare(self, problem: Problem, fetched: tuple, me: Consumer) -> list[Boolean]:
         """Before the mainloop: share the scales, and say which register epilogues they allow."""
         self.publish(problem, fetched, me.smem.scale_buffer, me.thread)
         _sync(me)
         return [short.suffice(problem, me.smem.scale_buffer, me.thread) for short in self.in_registers]
+
+    @cute.jit
+    def finish_piece(
+        self, problem: Problem, schedule: Schedule, work: Work, fits: list[Boolean], sums: list, me: Consumer
+    ) -> None:
+        """Of a tile that is cut, only the last piece to end is stored."""
+        stores = Boolean(True)
+        if work.place >= 0:
+            meeting = self.stream_k.meeting(schedule, work, me.group, me.thread)
+            stores = self.stream_k.is_last(
+                meeting, me.thread, 1 + me.group, self.stream_k.save, (meeting, sums)
+            )
+            if stores:
+                sums = self.stream_k.add_up(meeting, sums)
+        if stores:
+            self.finish(problem._replace(m=work.end_token), fits, sums, self.corner(work, me), me)
 
     def finish(self, problem: Problem, fits: list[Boolean], sums: list, corner: tuple, me: Consumer) -> None:
         take_first_fit(self.in_registers, fits, self._in_registers, self._staged, (problem, sums, corner, me))

@@ -1,0 +1,1 @@
+"""`mma.sync` for many tokens, on sm_80 and up."""
