@@ -169,7 +169,7 @@ def mma(operand: type, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[An
     return emit(f"mma.sync.aligned.{shape} {operands}", [type(sums[0])] * 4, *a, *b, *sums)
 
 
-def address_in_block(address: Int32, rank: int) -> Int32:
+def address_in_block(address: Int32, rank: Int32 | int) -> Int32:
     """Where another block of the cluster keeps what this one keeps at `address`."""
     return compute("mapa.shared::cluster.u32", Int32, address, rank)
 

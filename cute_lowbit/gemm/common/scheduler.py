@@ -37,15 +37,18 @@ def pieces(schedule: Schedule) -> Int32:
 
 
 class TileScheduler:
+    """A worker is a block, or a cluster whose blocks split K or stand `abreast` along the features."""
+
     def __init__(self, tile: Any) -> None:
-        self.tile = tile
+        self.tile, self.abreast = tile, getattr(tile, "abreast", 1)
+        self.cluster = tile.split_k * self.abreast
 
     def rank(self) -> Int32:
-        """In a cluster that splits K."""
-        return ptx.divide(Int32(cute.arch.block_idx()[0]), self.tile.split_k)[1]
+        """In its cluster."""
+        return ptx.divide(Int32(cute.arch.block_idx()[0]), self.cluster)[1]
 
     def _worker(self) -> Int32:
-        return ptx.quotient(Int32(cute.arch.block_idx()[0]), self.tile.split_k)
+        return ptx.quotient(Int32(cute.arch.block_idx()[0]), self.cluster)
 
     def turns(self, schedule: Schedule) -> Int32 | int:
         """How many items of work this block has: at least one."""
@@ -81,4 +84,7 @@ class TileScheduler:
             cutlass.min(i * self.tile.tokens, schedule.last_start) for i in (token_block, token_block + 1)
         )
         end = _either(token_block + 1 < schedule.token_blocks, end, problem.m)
-        return token, row_block * self.tile.features, end
+        feature = row_block * self.tile.features
+        if self.abreast > 1:
+            feature += self.rank() * (self.tile.features // self.abreast)
+        return token, feature, end

@@ -9,7 +9,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
-from cute_lowbit.device import pdl, ptx, tensor_memory
+from cute_lowbit.device import ptx, tensor_memory
 from cute_lowbit.device.barriers import Barriers
 from cute_lowbit.device.tensor_memory import at_lane
 from cute_lowbit.gemm.common.epilogue import Epilogue, EpilogueSmem
@@ -62,7 +62,6 @@ class TensorMemoryEpilogue:
     ) -> None:
         """By the first warpgroup: store each of the block's tiles, or stage its part of one for `merge`."""
         tile = self.tile
-        pdl.wait()
         state = PipelineState.start()
         for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
             work = self.scheduler.work(problem, schedule, turn)

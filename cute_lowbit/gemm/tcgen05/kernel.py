@@ -5,7 +5,7 @@ Each kind of warp has one job, and passes its work to the next through a ring:
     weights by TMA -> [shared] -> decoders -> [tensor memory] -> MMA -> [tensor memory] -> epilogue
                            activations by TMA -> [shared] ------^
 
-Nothing on the weights' path waits for activations, so it runs while the previous kernel still does.
+Weights don't wait for activations, so they are fetched while the previous kernel still runs.
 Blocks are persistent, and store one tile while they multiply the next, or share one tile's K in a cluster.
 """
 
@@ -34,7 +34,7 @@ from descriptors import InstrDescriptor, Tile, make_smem_desc_start_addr
 _KINDS = {cutlass.Int8: ("i8", "s8"), cutlass.Float16: ("f16", "f16"), cutlass.BFloat16: ("f16", "bf16")}
 _STEP_COLUMNS = STEP_BYTES // CELL_BYTES
 _EPILOGUE_WARPS = WARPGROUP // WARP
-_TABLE_BARRIER = 2
+_START_BARRIER = 2
 
 
 class _Pipelines(NamedTuple):
@@ -77,22 +77,21 @@ class Tcgen05Gemm(Gemm):
         elif warp == self.x_warp:
             self.tma.set_up(pipelines.activations, (maps.x, maps.x_strips), fillers=1, releases=1)
         elif warp == self.mma_warp:
-            self._set_up_tensor_memory(pipelines, allocation)
+            self._set_up(pipelines)
         cute.arch.sync_threads()
-        # No sooner: the next kernel could take the tensor memory, and keep it while it waits for this one.
-        pdl.launch_dependents()
-        [memory] = ptx.load("shared", allocation)
 
-        if warp < _EPILOGUE_WARPS:
-            self.epilogue.run(problem, schedule, pipelines.sums, smem, memory, thread)
-        elif warp < self.weight_warp:
-            self._decode(problem, schedule, pipelines, memory, warp - _EPILOGUE_WARPS, thread & 31)
-        elif warp == self.weight_warp:
+        if warp == self.weight_warp:
             self.tma.produce(Int32(0), problem, schedule, pipelines.weights, maps)
         elif warp == self.x_warp:
             self.tma.produce(Int32(1), problem, schedule, pipelines.activations, maps)
         else:
-            self._multiply(problem, schedule, pipelines, memory)
+            memory = self._start(problem, allocation, warp, thread)
+            if warp < _EPILOGUE_WARPS:
+                self.epilogue.run(problem, schedule, pipelines.sums, smem, memory, thread)
+            elif warp < self.weight_warp:
+                self._decode(problem, schedule, pipelines, memory, warp - _EPILOGUE_WARPS, thread & 31)
+            else:
+                self._multiply(problem, schedule, pipelines, memory)
         if cutlass.const_expr(self.tile.split_k > 1):
             # Tensor memory is free by now, so no block holds any while it waits for the others.
             self.epilogue.merge(problem, schedule, smem, thread)
@@ -109,12 +108,26 @@ class Tcgen05Gemm(Gemm):
         return pipelines, EpilogueSmem(at["staging"], at["scale_buffer"]), at["tensor_memory_address"]
 
     @cute.jit
-    def _set_up_tensor_memory(self, pipelines: _Pipelines, allocation: Int32) -> None:
+    def _set_up(self, pipelines: _Pipelines) -> None:
         with cute.arch.elect_one():
             Barriers.set_up(pipelines.operands, self.slots, fillers=self.decode_warps, emptiers=1)
             Barriers.set_up(pipelines.sums, self.tile.accumulators, fillers=1, emptiers=WARPGROUP)
         cute.arch.mbarrier_init_fence()
-        tensor_memory.allocate(allocation, self.tile.columns(self.encoding))
+
+    @cute.jit
+    def _start(self, problem: Problem, allocation: Int32, warp: Int32, thread: Int32) -> Int32:
+        """By all but the loaders. Gives the address of tensor memory, once the previous kernel has ended."""
+        if warp == self.mma_warp:
+            tensor_memory.allocate(allocation, self.tile.columns(self.encoding))
+        elif cutlass.const_expr(self.encoding.table_bytes > 0):  # noqa: SIM102
+            if warp >= _EPILOGUE_WARPS:
+                if problem.weights_static == 0:
+                    pdl.wait()
+                self.decoder.fill_table(
+                    shared_base(), problem.table, thread - WARPGROUP, WARP * self.decode_warps
+                )
+        cute.arch.barrier(barrier_id=_START_BARRIER, number_of_threads=self.threads - 2 * WARP)
+        return ptx.load("shared", allocation)[0]
 
     def _operand_address(self, memory: Int32, slot: Int32) -> Int32:
         tile = self.tile
@@ -131,8 +144,6 @@ class Tcgen05Gemm(Gemm):
         lane: Int32,
     ) -> None:
         """A warp decodes one of the two row tiles that it can reach. Pairs of warpgroups share the units."""
-        if cutlass.const_expr(self.encoding.table_bytes > 0):
-            self._fill_table(problem, warp * WARP + lane)
         row_tile, first_unit = 2 * (warp & 3) + (warp >> 2 & 1), warp >> 3
         stage, operand = PipelineState.start(), PipelineState.start()
         for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
@@ -143,13 +154,6 @@ class Tcgen05Gemm(Gemm):
                     PipelineState.after(stage, self.tile.stages),
                     PipelineState.after(operand, self.slots),
                 )
-
-    @cute.jit
-    def _fill_table(self, problem: Problem, thread: Int32) -> None:
-        if problem.weights_static == 0:
-            pdl.wait()
-        self.decoder.fill_table(shared_base(), problem.table, thread, WARP * self.decode_warps)
-        cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=WARP * self.decode_warps)
 
     def _decode_stage(
         self,

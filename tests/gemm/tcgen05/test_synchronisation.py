@@ -145,3 +145,14 @@ def test_deleting_any_wait_or_fence_is_caught(kernel):
         if not caught:
             missed.append((number + 1, line, verdict))
     assert missed == []
+
+
+@pytest.mark.parametrize("kernel", [Kernel(BITNET, 1), Kernel(BITNET, 2)], ids=str)
+def test_tensor_memory_is_taken_after_the_last_kernel_and_before_the_next(kernel):
+    """Either neighbour may be somebody else's, which signals or allocates whenever it likes."""
+    ptx = kernel.launch(1, 1, 1).ptx
+    # Labels and branches end a run of instructions that a warp executes in order.
+    [run] = [each for each in re.split(r"(?m)^\S+:$|\bbra\b", ptx) if "tcgen05.alloc" in each]
+    order = re.findall(r"griddepcontrol\.\w+|tcgen05\.alloc", run)
+    assert order == ["griddepcontrol.wait", "tcgen05.alloc", "griddepcontrol.launch_dependents"]
+    assert ptx.count("launch_dependents") == 1
