@@ -34,11 +34,11 @@ class Gemm:
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
         problem, schedule, placement = arguments
-        split = self.tile.split_k
+        cluster = self.scheduler.cluster
         self.kernel(problem, schedule, *self.describe(problem)).launch(
-            grid=[schedule.workers * split],
+            grid=[schedule.workers * cluster],
             block=[self.threads],
-            cluster=[split, 1, 1] if split > 1 else None,
+            cluster=[cluster, 1, 1] if cluster > 1 else None,
             smem=placement.shared_bytes,
             stream=stream,
             min_blocks_per_mp=self.tile.blocks_per_sm(self.encoding),
