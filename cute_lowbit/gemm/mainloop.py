@@ -11,6 +11,7 @@ from cute_lowbit.gemm.spec import Arguments, Encoding, GemmSpec, Placement, Sche
 from cute_lowbit.runtime import settings
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.hardware import smem_for_occupancy
+from cute_lowbit.runtime.plan import Plan, launch
 from cute_lowbit.runtime.recipe import Recipe
 
 Tile = TypeVar("Tile", bound=Any)
@@ -68,6 +69,13 @@ class Mainloop(ABC, Generic[Tile]):
         if schedule.workers * tile.split_k <= _usable_sms(tile, device) and self.keeps_blocks_apart(operands):
             size = max(size, smem_for_occupancy(device.shared_bytes, 1))
         return Arguments(operands.problem(), schedule, Placement(settings.switches.pdl, size))
+
+    def plan(
+        self, tile: Tile, device: Device, spec: GemmSpec, operands: Operands, cut: Cut | None = None
+    ) -> Plan:
+        """The launch, after any kernel that makes the activations that the tile reads."""
+        arguments = self.arguments(tile, device, spec, operands, cut)
+        return launch(self.recipe(spec.encoding, tile), arguments, operands.out, static=operands.static)
 
 
 def _usable_sms(tile: Any, device: Device) -> int:

@@ -42,18 +42,14 @@ def product(
     if recipe:
         operands = operands._replace(table=x_map)
         spec, tile = spec._replace(encoding=recipe.arguments[0]), recipe.arguments[1]
+        arguments = select.mainloop_of(tile).arguments(tile, device, spec, operands, choice.cut)
+        plan = launch(recipe, arguments, operands.out, static=operands.static)
     else:
         tile = choice.tile or select.choose(device, backend, spec, m)
-        recipe = select.recipe(encoding, tile)
         if x_map is not None:
             plan = gather.plan(choice, operands.x, x_map)
             operands = operands._replace(x=plan.result, after_pre_pass=True)
-    plan += launch(
-        recipe,
-        select.mainloop_of(tile).arguments(tile, device, spec, operands, choice.cut),
-        operands.out,
-        static=operands.static,
-    )
+        plan += select.mainloop_of(tile).plan(tile, device, spec, operands, choice.cut)
     # Even if this M does not use it: a graph of more tokens may be captured after a warm-up with one.
     unproven = next((tile for tile in menu if not select.mainloop_of(tile).is_proven), None)
     if unproven and sample and backend == "auto" and choice.tile is None:

@@ -19,6 +19,16 @@ _CODES = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: FP32}
 _TYPED = ("out", "token_scales", "feature_scales", "bias")
 
 
+class BlockScale(NamedTuple):
+    """Both operands are 4-bit floats, and each block of them has a scale, which the MMA applies."""
+
+    scale: str
+    """Its type, as PTX spells it."""
+    block: int
+    quantiser: str
+    """The dotted name of the kernel that makes such activations. It is given the product's `table`."""
+
+
 class Encoding(NamedTuple):
     """A weight layout and the decoder that reads it.
 
@@ -46,6 +56,8 @@ class Encoding(NamedTuple):
     """Another decoder of the same bytes, for the tiles that serve a few tokens."""
     scales_features: bool = False
     """Whether float sums meet `feature_scales`. Integer ones always do, and `token_scales` too."""
+    block_scale: BlockScale | None = None
+    """With one, weights are not widened, and `operand` is only the type of x and the output."""
 
     @property
     def is_integer(self) -> bool:

@@ -32,7 +32,7 @@ def whole_lines(size: int) -> int:
 
 def unit_x_bytes(encoding: Encoding) -> int:
     """One token's activations for one unit of weights."""
-    return UNIT_K * encoding.operand.itemsize
+    return UNIT_K // 2 if encoding.block_scale else UNIT_K * encoding.operand.itemsize
 
 
 def staging_pitch(features: int) -> int:
