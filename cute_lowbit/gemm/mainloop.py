@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from cute_lowbit.gemm import cost
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.schedule import Cut, Grid
@@ -76,6 +78,11 @@ class Mainloop(ABC, Generic[Tile]):
         """The launch, after any kernel that makes the activations that the tile reads."""
         arguments = self.arguments(tile, device, spec, operands, cut)
         return launch(self.recipe(spec.encoding, tile), arguments, operands.out, static=operands.static)
+
+    def sample_x(self, encoding: Encoding, m: int, k: int, generator: torch.Generator) -> torch.Tensor:
+        """Random activations, for which it gives what the baseline does with `encoding.plain`."""
+        x = torch.randint(-128, 128, (m, k), generator=generator)
+        return (x if encoding.is_integer else x / 1024).to(encoding.operand)
 
 
 def _usable_sms(tile: Any, device: Device) -> int:

@@ -27,6 +27,8 @@ class BlockScale(NamedTuple):
     block: int
     quantiser: str
     """The dotted name of the kernel that makes such activations. It is given the product's `table`."""
+    plain: "Encoding"
+    """Reads the same weights, for activations that stay as they are."""
 
 
 class Encoding(NamedTuple):
@@ -58,6 +60,10 @@ class Encoding(NamedTuple):
     """Whether float sums meet `feature_scales`. Integer ones always do, and `token_scales` too."""
     block_scale: BlockScale | None = None
     """With one, weights are not widened, and `operand` is only the type of x and the output."""
+
+    @property
+    def plain(self) -> "Encoding":
+        return self.block_scale.plain if self.block_scale else self
 
     @property
     def is_integer(self) -> bool:
