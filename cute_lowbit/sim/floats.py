@@ -72,6 +72,21 @@ def _small_float_values(exponent_bits: int, fraction_bits: int) -> Array:
 
 SMALL_FLOATS = {"e2m1x2": _small_float_values(2, 1), "e4m3x2": _small_float_values(4, 3)}
 SMALL_FLOATS["e4m3x2"][[0x7F, 0xFF]] = np.nan
+SCALES = {
+    # The ISA wants the top bit clear, and doesn't say what happens otherwise.
+    "ue4m3": np.where(np.arange(256) < 0x7F, SMALL_FLOATS["e4m3x2"], np.nan),
+    "ue8m0": np.append(2.0 ** np.arange(-127, 128), np.nan),
+}
+
+
+def nearest_small_float(values: Array, name: str) -> Array:
+    """The bits of the nearest finite number, the even ones at a tie. NaN gives all ones but the sign."""
+    sign = len(SMALL_FLOATS[name]) // 2
+    sizes = SMALL_FLOATS[name][:sign]
+    sizes = sizes[~np.isnan(sizes)]
+    below, above = (((sizes[:-1] + sizes[1:]) / 2).searchsorted(abs(values), s) for s in ("left", "right"))
+    bits = np.where(below % 2, above, below) | np.signbit(values) * sign
+    return np.where(np.isnan(values), sign - 1, bits)
 
 
 def sticky_sum(a: Array, b: Array) -> Array:

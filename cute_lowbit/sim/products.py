@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .floats import F32, FORMATS, Format
+from .floats import F32, FORMATS, SCALES, SMALL_FLOATS, Format
 from .lanes import Array
 from .machine import Warp
 from .memory import SharedMemory, swizzle
@@ -26,6 +26,25 @@ class Matrix(NamedTuple):
     data: Array
     kind: str
     undefined: Array | None
+    scales: Array | None = None
+    """If it is block-scaled: the factor of each row's equal parts."""
+
+    def scaled(self, scales: Matrix) -> Matrix:
+        flags = [each.undefined for each in (self, scales) if each.undefined is not None]
+        undefined = np.logical_or.reduce(flags) if flags else None
+        return Matrix(self.data, self.kind, undefined, SCALES[scales.kind][scales.data])
+
+
+def codes_of(data: Array) -> Array:
+    """Each row's 4-bit numbers. A byte's low half comes first."""
+    return np.stack([data & 15, data >> 4], axis=-1).reshape(len(data), -1)
+
+
+def _values(matrix: Matrix) -> Array:
+    if matrix.scales is None:
+        return FORMATS[matrix.kind].decode(matrix.data)
+    values = SMALL_FLOATS["e2m1x2"][codes_of(matrix.data)]
+    return values * matrix.scales.repeat(values.shape[1] // matrix.scales.shape[1], axis=1)
 
 
 def _leading_bits(values: Array, number: Format) -> Array:
@@ -68,8 +87,7 @@ def multiply_add(a: Matrix, b: Matrix, c: Array, truncates: bool, saturate: bool
         return product.view(np.uint32) + c
     if truncates:
         return _truncated_sum(a, b, F32.decode(c))
-    left, right = (FORMATS[m.kind].decode(m.data) for m in (a, b))
-    return F32.encode(left @ right.T + F32.decode(c))
+    return F32.encode(_values(a) @ _values(b).T + F32.decode(c))
 
 
 def undefined_outputs(a: Matrix, b: Matrix, c: Array | None) -> Array | None:

@@ -30,6 +30,21 @@ CASES = {
     "nvidia-f16-pair-m128": ("nvidia_gemms.Dense", (136, 72, 128), half, (128, 64), (2, 1), True),
     "nvidia-mixed-int8": ("nvidia_gemms.MixedInput", (128, 128, 128), int8),
     "nvidia-mixed-int4": ("nvidia_gemms.MixedInput", (128, 128, 256), int4),
+    "nvidia-mixed-pair": ("nvidia_gemms.MixedInput", (256, 128, 128), int8, (2, 1)),
+    "nvidia-mixed-two-pairs": ("nvidia_gemms.MixedInput", (512, 128, 256), int4, (4, 1)),
+    "nvidia-nvfp4": ("scaled_gemms.Nvidia", (128, 128, 512), 16, (128, 64)),
+    "nvidia-nvfp4-pair": ("scaled_gemms.Nvidia", (256, 384, 512), 16, (256, 192), (2, 1)),
+    "nvidia-mxfp4-two-pairs": ("scaled_gemms.Nvidia", (512, 128, 512), 32, (256, 128), (4, 1)),
+    "nvidia-mxfp4": ("scaled_gemms.Nvidia", (128, 128, 512), 32, (128, 128)),
+    "nvidia-to-e2m1": ("scaled_gemms.Conversion", 4),
+    "nvidia-to-e4m3": ("scaled_gemms.Conversion", 8),
+    "triton-nvfp4": ("scaled_gemms.Triton", (128, 16, 256), 16),
+    "triton-mxfp4": ("scaled_gemms.Triton", (128, 32, 256), 32),
+    "gluon-nvfp4": ("scaled_gemms.Triton", (128, 64, 256), 16, "sm_100a", True),
+    "gluon-mxfp4": ("scaled_gemms.Triton", (128, 64, 256), 32, "sm_100a", True),
+    "triton-mma-nvfp4": ("scaled_gemms.Triton", (64, 32, 256), 16, "sm_120a"),
+    "triton-mma-mxfp4": ("scaled_gemms.Triton", (64, 32, 256), 32, "sm_120a"),
+    "gluon-f16-n8": ("triton_gemms.in_shapes", (128, 8, 256), half, ("16x128b", 0), ("16x256b", 0)),
     "nvidia-tgv": ("nvidia_gemms.LowLatency", (128, 8, 256)),
     "nvidia-wgmma": ("nvidia_gemms.Hopper", (264, 72, 80)),
     "cudnn-fences": ("cudnn_handover.Handover",),
@@ -62,9 +77,12 @@ def recording_mma_forms():
 
     def note_shape(word, kind, group, a_in_tmem):
         shape = decode_shape(word, kind, group, a_in_tmem)
-        forms.add(
-            f"cta_group::{group}, A in {'tensor' if a_in_tmem else 'shared'} memory, {shape._replace(n=0)}"
-        )
+        source, asked = f"A in {'tensor' if a_in_tmem else 'shared'} memory", shape._replace(n=0)
+        if shape.scale_type:
+            # No kernel of another's has block scales, A in tensor memory and a pair all at once.
+            forms.update([f"{kind}, {source}", f"{kind}, cta_group::{group}, {asked}"])
+        else:
+            forms.add(f"cta_group::{group}, {source}, {asked}")
         return shape
 
     def note_operand(block, descriptor, rows, kind, k_major):
@@ -75,8 +93,16 @@ def recording_mma_forms():
         yield forms
 
 
+def is_of_blackwell(opcode):
+    return (
+        opcode.startswith("tcgen05")
+        or "block_scale" in opcode
+        or opcode.endswith(("e2m1x2.f32", "e4m3x2.f32"))
+    )
+
+
 def tcgen05_opcodes(simulation):
-    return {opcode for opcode in simulation.instructions if opcode.startswith("tcgen05")}
+    return {opcode for opcode in simulation.instructions if is_of_blackwell(opcode)}
 
 
 @functools.cache

@@ -110,8 +110,9 @@ class Dense(Gemm):
 class MixedInput(Gemm):
     """Converts A to bf16 in tensor memory, scaling each 128 of K if it is int4."""
 
-    def __init__(self, shape, a_type):
+    def __init__(self, shape, a_type, cluster=(1, 1)):
         super().__init__(shape, a_type, torch.bfloat16, torch.float)
+        self.cluster = cluster
 
     def weights(self):
         if self.a_type is torch.int8:
@@ -122,9 +123,13 @@ class MixedInput(Gemm):
 
     def call(self, a, b, c, scale, stream):
         scaled, groups = self.a_type is torch.int4, self.k // 128
-        granularity, tile = ((1, 128), (128, 128, 128)) if scaled else ((0, 0), (128, 128, 64))
+        paired = self.cluster[0] > 1
+        granularity, tile = (
+            (1, 128) if scaled else (0, 0),
+            (256 if paired else 128, 128, 128 if scaled else 64),
+        )
         kernel = sm100_mixed_input_impl.MixedInputGemmKernel(
-            *granularity, Float32, False, tile, (1, 1), True, False, DSL_TYPES[self.a_type]
+            *granularity, Float32, paired, tile, self.cluster, True, False, DSL_TYPES[self.a_type]
         )
         scales = (
             tensor(scale, torch.bfloat16, (1, self.m, groups), (self.m * groups, 1, self.m))

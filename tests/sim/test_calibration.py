@@ -9,7 +9,7 @@ import torch
 
 from cute_lowbit import simulate
 from cute_lowbit.sim import SimulationError, products, program
-from cute_lowbit.sim.instructions import bulk_copies, mma, tcgen05, tcgen05_mma
+from cute_lowbit.sim.instructions import bulk_copies, conversions, mma, tcgen05, tcgen05_mma
 from tests.sim import calibration
 
 
@@ -38,7 +38,7 @@ def test_the_fence_rule_asks_for_each_fence_that_cudnn_has():
             run.execute(without)
 
 
-@pytest.mark.parametrize("name", ["gluon-int8", "nvidia-int8-ragged", "cudnn-fences"])
+@pytest.mark.parametrize("name", ["gluon-int8", "nvidia-int8-ragged", "nvidia-nvfp4", "cudnn-fences"])
 def test_no_rule_is_waived_without_need(name, monkeypatch):
     kernel = calibration.case(name)
     waived = set(kernel.waived)
@@ -46,6 +46,19 @@ def test_no_rule_is_waived_without_need(name, monkeypatch):
         monkeypatch.setattr(kernel, "waived", waived - {rule})
         with pytest.raises(SimulationError):
             calibration.run(name, "late")
+
+
+@pytest.mark.parametrize("quarter", range(4))
+def test_every_lane_quarter_needs_the_scales(quarter, monkeypatch):
+    land = tcgen05_mma._land_copy
+
+    def land_and_spoil(block, rows, tile):
+        land(block, rows, tile)
+        tile.raw()[0][32 * quarter + 5] ^= 1
+
+    monkeypatch.setattr(tcgen05_mma, "_land_copy", land_and_spoil)
+    with pytest.raises(SimulationError, match=r"\[scale-copies\]"):
+        calibration.run("nvidia-nvfp4", "late")
 
 
 def reversed_parts(size):
@@ -130,6 +143,38 @@ MISTAKES = {
         [(tcgen05_mma, "_stack", lambda right: lambda b: right(b[::-1]))],
     ),
     "a pair's M=128 lanes": ("nvidia-f16-pair-m128", [(tcgen05_mma._Tile, "put", folds_the_other_way)]),
+    "the nibbles of both operands": (
+        "nvidia-to-e2m1",
+        [(products, "codes_of", lambda right: lambda data: right(data << 4 | data >> 4))],
+    ),
+    "the order of cvt's sources": (
+        "nvidia-to-e4m3",
+        [
+            (
+                conversions,
+                "elementwise",
+                lambda right: lambda i, f, *rest: right(i, lambda *a: f(*a[::-1]), *rest),
+            )
+        ],
+    ),
+    "the scale ids": ("nvidia-mxfp4", descriptor(scale_ids=(0, 0))),
+    "the scales' type": ("triton-nvfp4", descriptor(scale_type="ue8m0")),
+    "the scales' columns": (
+        "gluon-nvfp4",
+        [(tcgen05_mma, "scale_rows", lambda right: lambda cells: right(cells[:, ::-1]))],
+    ),
+    "the scales' bytes": (
+        "nvidia-nvfp4-pair",
+        [(tcgen05_mma, "scale_rows", lambda right: lambda cells: right(cells)[..., ::-1])],
+    ),
+    "tcgen05.cp's rows": (
+        "nvidia-nvfp4",
+        [(tcgen05_mma, "copied_rows", lambda right: lambda word: right(word).reshape(4, 8).T.ravel())],
+    ),
+    "mma.sync's scale lanes": (
+        "triton-mma-nvfp4",
+        [(mma, "scale_lanes", lambda right: lambda rows: right(rows) & ~3)],
+    ),
     "wgmma's swizzle codes": ("triton-wgmma-int8", [(mma, "_WGMMA_SWIZZLES", lambda _: (16, 32, 64, 128))]),
 }
 

@@ -281,7 +281,7 @@ def test_a_deadlock_says_who_waits_for_what():
         "add.u16x2 r0, r1, r2;",
         "add.cc.u32 r0, r1, r2;",
         "add.u32 r0, r1, r2, r3;",
-        "cvt.rn.satfinite.e4m3x2.f32 h0, r1, r2;",
+        "cvt.rn.satfinite.e5m2x2.f32 h0, r1, r2;",
         "prmt.b32.f4e r0, r1, r2, r3;",
         "mov.u32 r0, %smid;",
         "tcgen05.mma.cta_group::1.kind::tf32 [r0], d0, d1, r1, p0;",

@@ -16,6 +16,8 @@ from cute_lowbit.sim.launch import Launch
 
 TYPE_NAMES = {
     torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.float8_e4m3fn: "fp8e4nv",
     torch.int32: "i32",
     torch.half: "fp16",
     torch.bfloat16: "bf16",
@@ -75,7 +77,8 @@ def through_tensor_memory(
     columns(left, a, STORE[1], STORE[0], True)
 
     b_layout: gl.constexpr = gl.NVMMASharedLayout(128, b.dtype.element_ty.primitive_bitwidth)
-    b_values = gl.load(b + offsets(N, K, K, gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0])))
+    LANES: gl.constexpr = [4, 8] if N > 8 else [2, 16]
+    b_values = gl.load(b + offsets(N, K, K, gl.BlockedLayout([1, 16], LANES, [4, 1], [1, 0])))
     right = gl.allocate_shared_memory(b.dtype.element_ty, [N, K], b_layout, b_values)
     blackwell.fence_async_shared()
 
@@ -110,7 +113,7 @@ class Kernel:
         types = [f"*{TYPE_NAMES[dtype]}" for dtype in self.dtypes] + ["constexpr"] * len(self.constants)
         signature = dict(zip(self.function.arg_names, types, strict=True))
         aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(self.dtypes))}
-        language = ASTSource if self.function is dot_loop else GluonASTSource
+        language = GluonASTSource if self.function.is_gluon() else ASTSource
         return triton.compile(
             language(self.function, signature, self.constants, aligned),
             target=GPUTarget("cuda", int(self.target[3:].rstrip("a")), 32),

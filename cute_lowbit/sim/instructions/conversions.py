@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import poison
 from ..decoding import Instruction, Step, decodes
-from ..floats import F32, FORMATS, ROUNDINGS, SMALL_FLOATS, sticky_sum
+from ..floats import F32, FORMATS, ROUNDINGS, SMALL_FLOATS, nearest_small_float, sticky_sum
 from ..lanes import Array
 from ..registers import size_of, storage
 from .elementwise import Function, Taint, dtype_of, elementwise
@@ -95,10 +95,23 @@ def _from_small_floats(instruction: Instruction, source: str) -> Step:
     return elementwise(instruction, pairs.take, ["b8" if len(pairs) == 256 else "b16"])
 
 
+def _to_small_floats(instruction: Instruction, to: str) -> Step:
+    """The first source gives the upper number."""
+    instruction.require("rn")
+    instruction.require("satfinite")
+    count, register = len(SMALL_FLOATS[to]), instruction.dtype(instruction.slot(instruction.operands[0]))
+
+    def convert(*sources: Array) -> Array:
+        upper, lower = (nearest_small_float(F32.decode(each), to) for each in sources)
+        return (upper * count + lower).astype(register)
+
+    return elementwise(instruction, convert, ["f32"] * 2)
+
+
 @decodes("cvt")
 def _convert(instruction: Instruction) -> Step:
     if small := instruction.take(*SMALL_FLOATS):
-        return _from_small_floats(instruction, small)
+        return (_to_small_floats if instruction.types == ["f32"] else _from_small_floats)(instruction, small)
     if instruction.take("s2f6x2"):
         return _from_fixed_point(instruction)
     if len(instruction.types) != 2:

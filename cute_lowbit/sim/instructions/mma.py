@@ -8,7 +8,8 @@ import numpy as np
 
 from .. import poison
 from ..decoding import Instruction, Step, decodes
-from ..errors import SimulationError
+from ..errors import SimulationError, unsupported
+from ..floats import SCALES
 from ..lanes import FULL, Array
 from ..machine import Warp
 from ..ordering import stamp
@@ -44,7 +45,7 @@ def _accumulate(
     warp: Warp, a: Matrix, b: Matrix, addends: list[int] | None, results: list[int], saturate: bool
 ) -> None:
     c, c_undefined = warp.read_all(addends) if addends else (np.zeros((len(results), 32), np.uint32), None)
-    d = multiply_add(a, b, _to_matrix(c), truncates=True, saturate=saturate)
+    d = multiply_add(a, b, _to_matrix(c), truncates=a.scales is None, saturate=saturate)
     bad_addends = None if c_undefined is None else _to_matrix(poison.any_along_last(c_undefined))
     undefined = undefined_outputs(a, b, bad_addends)
     if undefined is not None:
@@ -60,11 +61,44 @@ def _operand_types(instruction: Instruction) -> tuple[str, str]:
     return a, b
 
 
+def scale_lanes(rows: int) -> Array:
+    """The lane that gives each row's scales, where both selectors are 0."""
+    row = np.arange(rows)
+    return 4 * (row % 8) + row // 8
+
+
+def _block_scaled(instruction: Instruction) -> Step:
+    kind, scale = instruction.require("kind::mxf4", "kind::mxf4nvf4"), instruction.require(*SCALES)
+    count = 4 if instruction.take("scale_vec::4X") else 2
+    for modifier in ("m16n8k64", "e2m1", "e2m1", *(["scale_vec::2X"] if count == 2 else [])):
+        instruction.require(modifier)
+    if (kind, count) == ("kind::mxf4", 4) or (scale, count) == ("ue4m3", 2):
+        raise instruction.unknown()
+    d, a, b, c, a_scales = (instruction.slots(operand) for operand in instruction.operands[:5])
+    b_scales = instruction.slots(instruction.operands[6])
+    selectors = [slot for pair in instruction.operands[5::2] for slot in instruction.slots(pair, "b16")]
+
+    def operand(warp: Warp, codes: list[int], scales: list[int], rows: int) -> Matrix:
+        (values, undefined), lanes = warp.read_all(scales), scale_lanes(rows)
+        bad_rows = None if undefined is None else poison.any_along_last(undefined[0, lanes, :count])
+        used = Matrix(values.view(np.uint8).reshape(32, 4)[lanes, :count], scale, bad_rows)
+        return _fragment(warp, codes, "e2m1", rows).scaled(used)
+
+    def run(warp: Warp, mask: int) -> None:
+        if any(warp.values[slot].any() for slot in selectors):
+            raise unsupported("a selector of scales other than 0")
+        _accumulate(warp, operand(warp, a, a_scales, 16), operand(warp, b, b_scales, 8), c, d, False)
+
+    return run
+
+
 @decodes("mma")
 def _mma(instruction: Instruction) -> Step:
     instruction.needs_whole_warp()
-    instruction.require("m16n8k8", "m16n8k16", "m16n8k32")
     instruction.ignore(("row", "col"))
+    if instruction.take("block_scale"):
+        return _block_scaled(instruction)
+    instruction.require("m16n8k8", "m16n8k16", "m16n8k32")
     saturate = bool(instruction.take("satfinite"))
     a_type, b_type = _operand_types(instruction)
     d, a, b, c = (instruction.slots(operand) for operand in instruction.operands)
@@ -114,7 +148,7 @@ def _a_matrix(instruction: Instruction, kind: str, transposed: bool) -> Callable
     read_all_rows = _shared_matrix(instruction, operand, 64, kind, transposed)
 
     def read(warp: Warp, at: int) -> Matrix:
-        (data, _, undefined), rows = (
+        (data, _, undefined, _), rows = (
             read_all_rows(warp, at),
             slice(warp.index % 4 * 16, warp.index % 4 * 16 + 16),
         )

@@ -1,4 +1,4 @@
-"""`tcgen05.mma` and `tcgen05.commit`.
+"""`tcgen05.mma`, `tcgen05.cp` and `tcgen05.commit`.
 
 Descriptors are decoded here from the ISA's tables, sharing no code with whatever built them.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,12 @@ _SWIZZLES = {0: 16, 6: 32, 4: 64, 2: 128}
 _SHARED_FIELDS = 0x3FFF | 0x3FFF << 16 | 0x3FFF << 32 | 7 << 61
 _SHARED_VERSION = 1 << 46
 _A_COLUMNS = K_BYTES // 4
+# Inputs that share a scale, by the modifier that says so.
+_BLOCKS = {"block16": 16, "scale_vec::4X": 16, "block32": 32, "scale_vec::2X": 32}
+_SCALED_KINDS = {"mxf4": {("ue8m0", 32)}, "mxf4nvf4": {("ue8m0", 32), ("ue8m0", 16), ("ue4m3", 16)}}
+_SCALED_RESERVED_BITS = 0b1011 | 1 << 6
+_SCALED_UNMODELLED_BITS = 1 << 2 | 3 << 13 | 1 << 31  # sparsity, negation and K = 96
+_QUARTER = 32
 
 
 class Shape(NamedTuple):
@@ -43,6 +49,9 @@ class Shape(NamedTuple):
     a_k_major: bool
     b_k_major: bool
     saturate: bool
+    scale_type: str = ""
+    scale_ids: tuple[int, int] = (0, 0)
+    """The first byte that A's and B's scales take of their cells."""
 
 
 def _is_legal(shape: Shape, kind: str, group: int, a_in_tmem: bool) -> bool:
@@ -51,22 +60,40 @@ def _is_legal(shape: Shape, kind: str, group: int, a_in_tmem: bool) -> bool:
         n_step *= 2
     if kind == "f16" and (shape.saturate or shape.a_type != shape.b_type):
         return False
-    if kind == "f16" and a_in_tmem and shape.m == 128:
-        n_step *= 2
+    if kind in _SCALED_KINDS and not (shape.m >= 128 and shape.a_k_major and shape.b_k_major):
+        return False
     sizes_fit = shape.m in (64 * group, 128 * group) and 0 < shape.n <= 256 and shape.n % n_step == 0
     return sizes_fit and (shape.a_k_major or not a_in_tmem)
 
 
-@functools.cache
-def decode_shape(word: int, kind: str, group: int, a_in_tmem: bool) -> Shape:
+def _plain_types(word: int, kind: str) -> dict[str, Any]:
     a_code, b_code, accumulator = word >> 7 & 7, word >> 10 & 7, word >> 4 & 3
     if word & _UNMODELLED_BITS or (kind == "f16" and accumulator == 0):
         raise unsupported(f"sparse, negated or f16-accumulating MMAs, such as {word:#010x} asks for")
     if word & _RESERVED_BITS or max(a_code, b_code) > 1 or accumulator != _ACCUMULATOR_CODES[kind]:
         raise SimulationError("descriptor", f"{word:#010x} is not an instruction descriptor of kind::{kind}")
-    types = _OPERAND_TYPES[kind]
-    m, n = 16 * (word >> 24 & 31), 8 * (word >> 17 & 63)
-    shape = Shape(m, n, types[a_code], types[b_code], not word >> 15 & 1, not word >> 16 & 1, bool(word & 8))
+    return {"a_type": _OPERAND_TYPES[kind][a_code], "b_type": _OPERAND_TYPES[kind][b_code]}
+
+
+def _scaled_types(word: int, kind: str) -> dict[str, Any]:
+    if word & _SCALED_UNMODELLED_BITS:
+        raise unsupported(f"sparse or negated MMAs or a K of 96, such as {word:#010x} asks for")
+    if word & _SCALED_RESERVED_BITS or (word >> 7 & 7, word >> 10 & 7) != (1, 1):
+        raise SimulationError("descriptor", f"{word:#010x} is not an instruction descriptor of kind::{kind}")
+    scale_type, scale_ids = "ue8m0" if word >> 23 & 1 else "ue4m3", (word >> 29 & 3, word >> 4 & 3)
+    return {"a_type": "e2m1", "b_type": "e2m1", "scale_type": scale_type, "scale_ids": scale_ids}
+
+
+@functools.cache
+def decode_shape(word: int, kind: str, group: int, a_in_tmem: bool) -> Shape:
+    shape = Shape(
+        m=16 * (word >> 24 & 31),
+        n=8 * (word >> 17 & 63),
+        a_k_major=not word >> 15 & 1,
+        b_k_major=not word >> 16 & 1,
+        saturate=bool(word & 8),
+        **(_scaled_types if kind in _SCALED_KINDS else _plain_types)(word, kind),
+    )
     if not _is_legal(shape, kind, group, a_in_tmem):
         raise SimulationError("descriptor", f"{word:#010x} asks kind::{kind} for the illegal {shape}")
     return shape
@@ -104,8 +131,11 @@ class _Tile:
         self.region = self.memory.region(ALL_BANDS if full_height else range(lane, 128, 32), column, columns)
         self._place = slice(None) if full_height else half_height_lanes(lane), slice(column, column + columns)
 
+    def raw(self) -> tuple[Array, Array]:
+        return self.memory.cells[self._place], self.memory.undefined[self._place]
+
     def get(self) -> tuple[Array, Array | None]:
-        cells, undefined = self.memory.cells[self._place], self.memory.undefined[self._place]
+        cells, undefined = self.raw()
         if self._folded:
             cells, undefined = (np.hstack(np.vsplit(each, 2)) for each in (cells, undefined))
         return cells, undefined != 0 if np.count_nonzero(undefined) else None
@@ -139,7 +169,7 @@ def _stream(warp: Warp, mask: int) -> Stream:
 
 
 def _pipelined(access: Access, stream: Stream) -> Access:
-    """One thread's MMAs on an accumulator run in order without any wait."""
+    """One thread's MMAs on an accumulator run in order without any wait, and after its copies."""
     ordered, seen = access.ordered.copy(), access.seen.copy()
     ordered[stream.agent] = seen[stream.agent] = stamp(stream.agent, stream.issued)
     return Access(access.stamp, ordered, seen, access.rule)
@@ -163,6 +193,45 @@ def _a_reader(
     return lambda: tile.matrix(shape.a_type)
 
 
+def scale_rows(cells: Array) -> Array:
+    """[lane quarter][row][byte]. Rows run down a quarter's lanes, and then on into the next column."""
+    by_row = cells.reshape(4, _QUARTER, -1).transpose(0, 2, 1)
+    return np.ascontiguousarray(by_row).view(np.uint8).reshape(4, -1, 4)
+
+
+def _scale_reader(
+    block: Block, address: int, rows: int, kind: str, used: slice, access: Access
+) -> Callable[[], Matrix]:
+    # Some compilers repeat the scale id in the address's top two bits.
+    tile = _Tile(block, address % 2**30, 128, -(-rows // _QUARTER))
+    tile.memory.history.read(tile.region, access)
+
+    def read() -> Matrix:
+        copies, undefined = (scale_rows(each)[:, :rows, used] for each in tile.raw())
+        bad_rows = np.count_nonzero(undefined, axis=(0, 2)) > 0
+        if np.count_nonzero((copies != copies[0])[:, ~bad_rows]):
+            raise SimulationError("scale-copies", "the four lane quarters hold different scales")
+        return Matrix(copies[0], kind, bad_rows if bad_rows.any() else None)
+
+    return read
+
+
+def _scaler(
+    block: Block, addresses: list[int], shape: Shape, kind: str, size: int, rows: int, access: Access
+) -> Callable[[Matrix, Matrix], list[Matrix]]:
+    """Gives A and B their scales, one for each `size` inputs. A block of a pair has those of all B."""
+    count = 2 * K_BYTES // size
+    if (shape.scale_type, size) not in _SCALED_KINDS[kind] or any(id % count for id in shape.scale_ids):
+        raise SimulationError("descriptor", f"kind::{kind} with blocks of {size} can't have {shape}")
+    if rows != 128:
+        raise unsupported("a block-scaled pair with M = 128")
+    readers = [
+        _scale_reader(block, address, height, shape.scale_type, slice(id, id + count), access)
+        for address, height, id in zip(addresses, (rows, shape.n), shape.scale_ids, strict=True)
+    ]
+    return lambda *operands: [each.scaled(read()) for each, read in zip(operands, readers, strict=True)]
+
+
 def _multiply(a: Matrix, b: Matrix, accumulator: _Tile, adds: bool, saturate: bool) -> None:
     c, undefined = accumulator.get() if adds else (np.zeros((len(a.data), len(b.data)), np.uint32), None)
     d = multiply_add(a, b, c, truncates=False, saturate=saturate)
@@ -171,10 +240,15 @@ def _multiply(a: Matrix, b: Matrix, accumulator: _Tile, adds: bool, saturate: bo
 
 @decodes("tcgen05.mma")
 def _mma(instruction: Instruction) -> Step:
-    group, kind = cta_group(instruction), instruction.require("kind::i8", "kind::f16").removeprefix("kind::")
+    kinds = _SCALED_KINDS if instruction.take("block_scale") else _OPERAND_TYPES
+    group, kind = cta_group(instruction), instruction.match(f"kind::({'|'.join(kinds)})")[1]
     instruction.take("collector::a::discard")
     d, a, b, word, *disabled, adds = instruction.operands
     a_in_tmem = isinstance(a, Address)
+    size, scales = 0, []
+    if kind in _SCALED_KINDS:
+        size, (a_scales, b_scales), disabled = _BLOCKS[instruction.require(*_BLOCKS)], disabled, []
+        scales = [instruction.uniform(each, "b32", "an address of scales") for each in (a_scales, b_scales)]
     lane_masks = disabled[0] if disabled else []
     if len(disabled) > 1 or not isinstance(lane_masks, list):
         raise instruction.unknown()
@@ -197,16 +271,61 @@ def _mma(instruction: Instruction) -> Step:
             _shared_operand(block, b, shape.n // group, shape.b_type, shape.b_k_major) for block in blocks
         ]
         accumulators = [_Tile(block, d, rows, shape.n, folded) for block in blocks]
+        in_order, addresses = _pipelined(tmem_access(warp, at), stream), [read(warp, mask) for read in scales]
+        scalers = [_scaler(block, addresses, shape, kind, size, rows, in_order) for block in blocks if size]
         for b_part, accumulator in zip(b_parts, accumulators, strict=True):
             b_part.announce(warp, at)
-            accumulator.memory.history.write(accumulator.region, _pipelined(tmem_access(warp, at), stream))
+            accumulator.memory.history.write(accumulator.region, in_order)
 
         def execute() -> None:
             b_matrix = _stack([part.read() for part in b_parts])
-            for read_a, accumulator in zip(a_parts, accumulators, strict=True):
-                _multiply(read_a(), b_matrix, accumulator, bool(adds), shape.saturate)
+            for rank, (read_a, accumulator) in enumerate(zip(a_parts, accumulators, strict=True)):
+                left, right = scalers[rank](read_a(), b_matrix) if size else (read_a(), b_matrix)
+                _multiply(left, right, accumulator, bool(adds), shape.saturate)
 
         warp.submit(stream, instruction.line, execute)
+
+    return run
+
+
+def copied_rows(descriptor: int) -> Array:
+    """The shared addresses of 32 rows of 16 bytes, which come in groups of eight."""
+    if descriptor & ~_SHARED_FIELDS != _SHARED_VERSION:
+        raise SimulationError("descriptor", f"{descriptor:#018x} has a wrong version or reserved bits")
+    if descriptor >> 61:
+        raise unsupported("tcgen05.cp from a swizzled matrix")
+    row = np.arange(_QUARTER)
+    return 16 * ((descriptor & 0x3FFF) + row // 8 * (descriptor >> 32 & 0x3FFF) + row % 8)
+
+
+def _land_copy(block: Block, rows: Array, tile: _Tile) -> None:
+    data, undefined = block.shared.get(rows, 16)
+    for place, part in zip(tile.raw(), (data, undefined), strict=True):
+        place[:] = 0 if part is None else np.tile(part.view(np.uint32), (4, 1))
+
+
+@decodes("tcgen05.cp")
+def _copy(instruction: Instruction) -> Step:
+    """Four columns, the same in every lane quarter. Each block of a pair copies its own."""
+    group = cta_group(instruction)
+    instruction.require("32x128b")
+    instruction.require("warpx4")
+    read_address = instruction.uniform(instruction.operands[0], "b32", "the tensor-memory address")
+    read_descriptor = instruction.uniform(instruction.operands[1], "b64", "the descriptor")
+
+    def run(warp: Warp, mask: int) -> None:
+        stream, rows = _stream(warp, mask), copied_rows(read_descriptor(warp, mask))
+        stream.issued += 1
+        at = stamp(stream.agent, stream.issued, instruction.line)
+        access = tmem_access(warp, at)
+        # The ISA orders an MMA after a copy, but not a copy after an MMA.
+        if "copy-after-mma" in warp.device.waived:
+            access = _pipelined(access, stream)
+        for block in _pair(warp, group):
+            tile = _Tile(block, read_address(warp, mask), 128, 4)
+            block.shared.announce_read(rows, 16, warp.reading_by_proxy(at))
+            tile.memory.history.write(tile.region, access)
+            warp.submit(stream, instruction.line, functools.partial(_land_copy, block, rows, tile))
 
     return run
 
