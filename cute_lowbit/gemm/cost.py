@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
 from cute_lowbit.gemm.schedule import Cut, Grid
-from cute_lowbit.gemm.spec import UNIT_ROWS, GemmSpec
+from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, GemmSpec
 from cute_lowbit.runtime.hardware import ceil_div
 
 
@@ -32,6 +32,16 @@ class Rates(NamedTuple):
     """The round trips to L2 that a piece of a cut tile makes."""
     moved_sum: float
     """To scratch, or back."""
+    divided_sum: float = 0
+    """What an integer sum takes beyond `stored_sum`."""
+    stage: float = 0
+    """Its barriers."""
+    fetch: float = 0
+    """The latency that a ring has to cover."""
+    further_block: float = 0
+    """Each one after an SM's first."""
+    crowding: float = 0
+    """The share by which an SM slows down when all are busy."""
 
 
 def overlapped(*limits: float) -> float:
@@ -45,18 +55,22 @@ def cheapest(rates: Rates, tile: Any, grid: Grid, spec: GemmSpec, m: int, sms: i
 
 
 def clocks(rates: Rates, tile: Any, grid: Grid, cut: Cut, spec: GemmSpec, m: int, sms: int) -> float:
-    together = ceil_div(grid.workers(cut) * tile.split_k, sms)
-    stage, pieces = _stage(rates, tile, spec, together), grid.pieces(cut)
-    sums = tile.tokens * tile.features / tile.split_k
-    end = rates.tile + together * sums * (rates.stored_sum + (tile.split_k - 1) * rates.sent_sum)
-    tail = ceil_div(cut.part_stages, tile.split_k) * stage + (cut.parts > 1) * _handover(rates, tile)
+    blocks, encoding = grid.workers(cut) * tile.split_k, spec.encoding
+    together, handover = ceil_div(blocks, sms), _handover(rates, tile)
+    stage = _stage(rates, tile, spec, together) * (1 + rates.crowding * blocks / (together * sms))
+
+    tail = ceil_div(cut.part_stages, tile.split_k) * stage + (cut.parts > 1) * handover
     if rest := grid.rest(cut):
-        tail = max(tail, grid.turns(cut.parts) * (rest * stage + _handover(rates, tile)))
-    weight_bytes = spec.n // UNIT_ROWS * grid.k_stages * tile.depth * spec.encoding.unit_bytes
-    multiplying = overlapped(
+        tail = max(tail, grid.turns(cut.parts) * (rest * stage + handover))
+    weight_bytes = spec.n / UNIT_ROWS * spec.k / UNIT_K * encoding.unit_bytes
+    products = overlapped(
         grid.whole_waves * grid.k_stages * stage + tail, weight_bytes / sms * rates.dram_byte
     )
-    return rates.start + multiplying + (pieces - 1) * _handover(rates, tile) + (grid.whole_waves + 1) * end
+
+    per_sum = rates.stored_sum + encoding.is_integer * rates.divided_sum + (tile.split_k - 1) * rates.sent_sum
+    epilogue = rates.tile + together * tile.tokens * tile.features / tile.split_k * per_sum
+    ends = (grid.whole_waves + 1) * epilogue + (grid.pieces(cut) - 1) * handover
+    return rates.start + (together - 1) * rates.further_block + products + ends
 
 
 def _handover(rates: Rates, tile: Any) -> float:
@@ -64,14 +78,16 @@ def _handover(rates: Rates, tile: Any) -> float:
 
 
 def _stage(rates: Rates, tile: Any, spec: GemmSpec, together: int) -> float:
-    encoding = spec.encoding
-    steps = tile.depth * unit_x_bytes(encoding) // STEP_BYTES
+    """With so many blocks on the SM."""
+    encoding, x_bytes = spec.encoding, unit_x_bytes(spec.encoding)
+    steps, size = (
+        x_bytes // STEP_BYTES,
+        tile.tokens * x_bytes + tile.features // UNIT_ROWS * encoding.unit_bytes,
+    )
     issue = overlapped(tile.tokens * rates.token, encoding.decode_cost * rates.decode) * tile.features / 64
     latency = encoding.decode_cost * rates.decode_latency + tile.tokens * rates.token_latency
-    size = tile.depth * (
-        tile.tokens * unit_x_bytes(encoding) + tile.features // UNIT_ROWS * encoding.unit_bytes
-    )
-    return overlapped(
-        steps * max(together * issue, getattr(tile, "row_tiles", 1) * latency),
-        together * size * rates.l2_byte,
+    return rates.stage + overlapped(
+        tile.depth * steps * max(together * issue, getattr(tile, "row_tiles", 1) * latency),
+        tile.depth * together * size * rates.l2_byte,
+        rates.fetch / (tile.stages - 1),
     )

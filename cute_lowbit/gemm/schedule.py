@@ -76,7 +76,7 @@ class Grid(NamedTuple):
             if most * length < self.k_stages:
                 yield Cut(most, length)
 
-    def schedule(self, tile: Any, cut: Cut, last_start: int, lead: int = 0) -> Schedule:
+    def schedule(self, tile: Any, cut: Cut, last_start: int) -> Schedule:
         scratch = None
         if self.pieces(cut) > 1:
             sums = 4 * self.pieces(cut) * tile.tokens * tile.features
@@ -91,6 +91,6 @@ class Grid(NamedTuple):
             tail=self.tail,
             parts=cut.parts,
             part_stages=cut.part_stages,
-            lead=lead,
+            lead=0,
             scratch=scratch,
         )

@@ -17,6 +17,7 @@ from cute_lowbit.gemm.tiled_mma.mainloop import TiledMma
 from cute_lowbit.gemm.wgmma.mainloop import Wgmma
 from cute_lowbit.runtime import devices, settings
 from cute_lowbit.runtime.devices import Device, Unavailable
+from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.recipe import Recipe
 
 MAINLOOPS: tuple[Mainloop, ...] = (Mma(), TiledMma(), Wgmma(), Tcgen05())
@@ -25,7 +26,8 @@ devices.BACKENDS.extend(BACKENDS)
 BASELINE = "mma"
 """It runs everywhere."""
 
-_SAMPLED_M = (1, 8, *range(16, 257, 16), *(16 * round(16 * 1.15**i) for i in range(1, 26)))
+_TOKEN_STEP = 16
+_SAMPLED_M = (1, 8, *(_TOKEN_STEP * i for i in (*range(1, 16), *(round(16 * 1.15**i) for i in range(26)))))
 # A tile that gains less than this at every M is not worth compiling.
 _LEAST_GAIN = 1.02
 
@@ -61,8 +63,8 @@ def menu(device: Device, backend: str, spec: GemmSpec) -> tuple[Any, ...]:
 def choose(device: Device, backend: str, spec: GemmSpec, m: int) -> Any:
     if tuned := [tile for ms, tile in _tuned(device, backend, spec) if m in ms]:
         return tuned[0]
-    tiles = _modelled_menu(device, backend, spec, settings.switches)
-    return min(_comparable(tiles, m), key=_cost(device, spec, m))
+    m = m if m <= STREAMED_TOKENS else _TOKEN_STEP * ceil_div(m, _TOKEN_STEP)
+    return _modelled_choice(device, backend, spec, m, settings.switches)
 
 
 def mainloop_of(tile: Any) -> Mainloop:
@@ -84,8 +86,17 @@ def _tuned(device: Device, backend: str, spec: GemmSpec) -> list[tuple[range, An
 
 
 def _comparable(tiles: tuple[Any, ...], m: int) -> list[Any]:
-    """Guessed clocks can't be set against measured ones. The baseline then has the fewest tokens, only."""
-    return [tile for tile in tiles if mainloop_of(tile).is_proven == (m <= STREAMED_TOKENS)] or list(tiles)
+    """The model can't see how streaming kernels overlap, nor set guessed clocks against measured ones."""
+    if m <= STREAMED_TOKENS:
+        return [tile for tile in tiles if tile.tokens <= STREAMED_TOKENS] or list(tiles)
+    return [tile for tile in tiles if not mainloop_of(tile).is_proven] or list(tiles)
+
+
+@lru_cache(maxsize=16384)
+def _modelled_choice(
+    device: Device, backend: str, spec: GemmSpec, m: int, switches: settings.Switches
+) -> Any:
+    return min(_comparable(_modelled_menu(device, backend, spec, switches), m), key=_cost(device, spec, m))
 
 
 @lru_cache(maxsize=1024)

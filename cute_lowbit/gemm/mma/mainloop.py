@@ -81,7 +81,8 @@ class Mma(Mainloop[MmaTile]):
 
 def _streaming(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaTile, ...]:
     """16-bit activations take enough room and bandwidth to be worth a size in between."""
-    sizes = (1, STREAMED_TOKENS) if encoding.operand.itemsize == 1 else (1, 8, STREAMED_TOKENS)
+    is_light = encoding.decode_cost < _BUSY_DECODE and not encoding.extra_registers
+    sizes = (1, *[8] * (encoding.operand.itemsize == 2), STREAMED_TOKENS, *[32] * is_light)
     rows, units = ceil_div(n // UNIT_ROWS, device.sm_count), ceil_div(k, UNIT_K)
     return tuple(
         _streaming_tile(device, encoding.streamed or encoding, rows, units, tokens) for tokens in sizes

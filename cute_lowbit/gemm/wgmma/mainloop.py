@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from itertools import product
 
+from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.cost import Rates
 from cute_lowbit.gemm.mainloop import Mainloop
-from cute_lowbit.gemm.spec import UNIT_K, Encoding, GemmSpec
+from cute_lowbit.gemm.schedule import Cut
+from cute_lowbit.gemm.spec import UNIT_K, Arguments, Encoding, GemmSpec
 from cute_lowbit.gemm.wgmma.config import WgmmaTile
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.hardware import shared_room
@@ -15,15 +17,21 @@ _SHAPES = [
     *product(range(32, 129, 16), [1], [1], [1]),
     *product(range(32, 257, 16), [1], (2, 3, 4), [1]),
     *product(range(80, 161, 16), [2], [2], [1]),
-    *product((32, 48, 64, 96, 128), [1], (1, 2), (2, 3, 4)),
+    *product((32, 48, 64, 80, 96, 128), [1], (1, 2), (2, 3, 4)),
+    *product((160, 192), [1], [2], (2, 3)),
+    *product((32, 64), [1], [1], [8]),
 ]
 _LEAST_UNITS_PER_PART = 4
 _MOST_STAGES = 8
+# By the operand's size: the stages that cover an epilogue.
+_LEADS = {1: 0, 2: 0}
 
 
 class Wgmma(Mainloop[WgmmaTile]):
     name, tile_type, kernel = "wgmma", WgmmaTile, f"{__package__}.kernel.WgmmaGemm"
-    rates = Rates(2830, 0.5, 2.9, 3, 0.25, 1 / 107, 1 / 12.9, 960, 0.086, 0.23, 1500, 0.06)
+    rates = Rates(
+        2830, 0.5, 2.9, 3, 0.25, 1 / 107, 1 / 12.9, 960, 0.086, 0.23, 1500, 0.06, 0.01, 10, 300, 300, 0.03
+    )
 
     def why_not(self, device: Device, encoding: Encoding) -> str | None:
         return None if device.target == "sm_90a" else f"needs sm_90a (Hopper), and this is {device.target}"
@@ -35,6 +43,15 @@ class Wgmma(Mainloop[WgmmaTile]):
                 tile := fitted(device, spec.encoding, tokens, row_tiles, warpgroups, split_k)
             ):
                 yield tile
+
+    def arguments(
+        self, tile: WgmmaTile, device: Device, spec: GemmSpec, operands: Operands, cut: Cut | None = None
+    ) -> Arguments:
+        made = super().arguments(tile, device, spec, operands, cut)
+        lead = (
+            min(_LEADS[spec.encoding.operand.itemsize], tile.stages - 2) if made.schedule.whole_waves else 0
+        )
+        return made._replace(schedule=made.schedule._replace(lead=lead))
 
 
 def fitted(
