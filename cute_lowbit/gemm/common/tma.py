@@ -40,10 +40,12 @@ class TmaProducer:
         self.unit_bytes = gemm.encoding.unit_bytes
         self.x_bytes = gemm.tile.x_bytes(gemm.encoding)
         self.weight_bytes = gemm.tile.weight_bytes(gemm.encoding)
-        self.x_box = (self.tile.tokens, SWIZZLE_BYTES * 8 // gemm.operand.width)
+        abreast = gemm.scheduler.abreast
+        self.x_load = cpasync.CopyBulkTensorTileG2SOp()
+        self.x_box = (self.tile.tokens // abreast, SWIZZLE_BYTES * 8 // gemm.operand.width)
         self.strip_box = (STRIP_TOKENS, self.x_box[1])
         words = self.unit_bytes // _WORD_BYTES
-        self.weight_box = (self.tile.features // UNIT_ROWS, min(words, _WIDEST_BOX))
+        self.weight_box = (self.tile.features // abreast // UNIT_ROWS, min(words, _WIDEST_BOX))
         self.copy_unit = self._copy_unit_as_box if words <= _WIDEST_BOX else self._copy_unit_by_rows
         self.x_boxes = self.tile.depth * gemm.unit_x_bytes // SWIZZLE_BYTES
 
@@ -55,16 +57,22 @@ class TmaProducer:
         return Maps(
             self._map(Int64, problem.weights, problem.n // UNIT_ROWS, problem.weight_pitch, weight_layout),
             *(
-                self._map(self.gemm.operand, problem.x, problem.m, problem.x_pitch, each)
+                self._map(self.gemm.operand, problem.x, problem.m, problem.x_pitch, each, self.x_load)
                 for each in x_layouts
             ),
         )
 
-    def _map(self, dtype: Any, address: Int64, rows: Int32, pitch: Int32, box_layout: Any) -> tuple:
+    def x_options(self) -> dict:
+        """What else a copy by `x_load` takes."""
+        return {}
+
+    def _map(
+        self, dtype: Any, address: Int64, rows: Int32, pitch: Int32, box_layout: Any, load: Any = None
+    ) -> tuple:
         columns = pitch // (dtype.width // 8)
         pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16)
         matrix = cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(Int64(columns), 1)))
-        load = cpasync.CopyBulkTensorTileG2SOp()
+        load = load or cpasync.CopyBulkTensorTileG2SOp()
         atom, coordinates = cpasync.make_tiled_tma_atom(load, matrix, box_layout, box_layout.shape)
         return atom, coordinates
 
@@ -166,32 +174,35 @@ class TmaProducer:
                 source = problem.weights + Int64(inside) * Int64(problem.weight_pitch) + Int64(offset)
                 ptx.copy_bulk(target + row * self.unit_bytes, source, Int32(self.unit_bytes), barrier.toint())
 
-    @cute.jit
     def _copy_x(
         self, problem: Problem, maps: Maps, pipeline: Pipeline, slot: Int32, corner: tuple, stage: Int32
     ) -> None:
         strips = ptx.quotient(problem.m - corner[0] + (STRIP_TOKENS - 1), STRIP_TOKENS)
         tokens = cutlass.min(strips, self.tile.tokens // STRIP_TOKENS) * STRIP_TOKENS
         barrier = self._expect(pipeline, slot, tokens * (self.x_boxes * SWIZZLE_BYTES))
-        target = pipeline.x + slot * self.x_bytes
-        if tokens == self.tile.tokens:
-            self._copy_tokens(maps.x, self.x_box, corner[0], stage, target, barrier)
+        self._copy_share(maps, corner[0], tokens, stage, pipeline.x + slot * self.x_bytes, barrier)
+
+    @cute.jit
+    def _copy_share(
+        self, maps: Maps, first: Int32, tokens: Int32, stage: Int32, target: Int32, barrier: cute.Pointer
+    ) -> None:
+        if tokens == self.x_box[0]:
+            self._copy_tokens(maps.x, self.x_box, first, stage, target, barrier)
         else:
-            for token in cutlass.range(0, tokens, STRIP_TOKENS, unroll=1):
+            for token in cutlass.range(0, tokens, self.strip_box[0], unroll=1):
                 strip = target + token * SWIZZLE_BYTES
-                self._copy_tokens(maps.x_strips, self.strip_box, corner[0] + token, stage, strip, barrier)
+                self._copy_tokens(maps.x_strips, self.strip_box, first + token, stage, strip, barrier)
 
     def _copy_tokens(
         self, tensor_map: tuple, box: tuple, token: Int32, stage: Int32, target: Int32, barrier: cute.Pointer
     ) -> None:
         for index in range(self.x_boxes):
             pointer = self._x_pointer(target + index * self.x_bytes // self.x_boxes)
-            self._copy_box(
-                tensor_map, (token, (stage * self.x_boxes + index) * box[1]), box, pointer, barrier
-            )
+            origin = (token, (stage * self.x_boxes + index) * box[1])
+            self._copy_box(tensor_map, origin, box, pointer, barrier, **self.x_options())
 
     def _copy_box(
-        self, tensor_map: tuple, origin: tuple, box: tuple, target: Any, barrier: cute.Pointer
+        self, tensor_map: tuple, origin: tuple, box: tuple, target: Any, barrier: cute.Pointer, **options: Any
     ) -> None:
         atom, coordinates = tensor_map
         gBox = cute.local_tile(cute.domain_offset(origin, coordinates), box, (0, 0))
@@ -199,4 +210,4 @@ class TmaProducer:
         tS, tG = cpasync.tma_partition(
             atom, 0, cute.make_layout(1), cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
         )
-        cute.copy(atom, tG, tS, tma_bar_ptr=barrier)
+        cute.copy(atom, tG, tS, tma_bar_ptr=barrier, **options)

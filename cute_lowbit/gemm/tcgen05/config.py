@@ -2,7 +2,16 @@
 
 from typing import NamedTuple
 
-from cute_lowbit.gemm.common.smem import Regions, round_bytes, scale_buffer_bytes, staging_pitch, unit_x_bytes
+import torch
+
+from cute_lowbit.gemm.common.smem import (
+    STEP_BYTES,
+    Regions,
+    round_bytes,
+    scale_buffer_bytes,
+    staging_pitch,
+    unit_x_bytes,
+)
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
 from cute_lowbit.runtime.hardware import LARGEST_SHARED_BYTES, shared_room
 
@@ -28,21 +37,44 @@ class Tcgen05Tile(NamedTuple):
     stages: int
     split_k: int
     """Blocks of a cluster that share K, each with at least one stage. With 1, blocks are persistent."""
+    abreast: int = 1
+    """Persistent blocks of a cluster that share the tokens: one alone, a pair, or two pairs."""
+    widens: bool = False
+    """Whether int8 operands are multiplied as fp16."""
+    lap: int = 0
+    """If set, sums move out of tensor memory after so many stages, while floats still hold them exactly."""
 
     @property
     def features(self) -> int:
-        return LANES
+        return LANES * self.abreast
+
+    @property
+    def group(self) -> int:
+        """The blocks that one MMA spans."""
+        return min(self.abreast, 2)
 
     @property
     def accumulators(self) -> int:
         """A persistent block multiplies into one while the other is being stored."""
         return 1 if self.split_k > 1 else 2
 
+    def multiplied(self, encoding: Encoding) -> Encoding:
+        """As the tensor cores see it."""
+        return encoding._replace(operand=torch.float16) if self.widens else encoding
+
     def x_bytes(self, encoding: Encoding) -> int:
-        return self.tokens * self.depth * unit_x_bytes(encoding)
+        return self.tokens // self.group * self.depth * unit_x_bytes(self.multiplied(encoding))
 
     def weight_bytes(self, encoding: Encoding) -> int:
         return LANES // UNIT_ROWS * self.depth * encoding.unit_bytes
+
+    def fetched_bytes(self, encoding: Encoding) -> int:
+        """What a block asks of L2 for a stage."""
+        return self.x_bytes(encoding) * self.group // self.abreast + self.weight_bytes(encoding)
+
+    def steps(self, encoding: Encoding) -> int:
+        """MMAs in a stage."""
+        return self.depth * unit_x_bytes(self.multiplied(encoding)) // STEP_BYTES
 
     def staging_bytes(self) -> int:
         if self.split_k > 1:
@@ -59,6 +91,7 @@ class Tcgen05Tile(NamedTuple):
             weights=weights - overlap,
             staging=self.staging_bytes(),
             scale_buffer=scale_buffer_bytes(self.tokens, LANES),
+            earlier_laps=CELL_BYTES * LANES * self.tokens * bool(self.lap),
             weight_barriers=_BARRIER_PAIR_BYTES * self.stages,
             x_barriers=_BARRIER_PAIR_BYTES * self.stages,
             operand_barriers=_BARRIER_PAIR_BYTES * _MOST_OPERAND_SLOTS,
@@ -71,13 +104,13 @@ class Tcgen05Tile(NamedTuple):
 
     def operand_columns(self, encoding: Encoding) -> int:
         """One stage of decoded weights."""
-        return self.depth * unit_x_bytes(encoding) // CELL_BYTES
+        return self.steps(encoding) * STEP_BYTES // CELL_BYTES
 
     def blocks_per_sm(self, encoding: Encoding) -> int:
-        """With 2, the next kernel can fetch and decode its first weights while this one finishes."""
+        """With 2, the next kernel can fetch its first weights while this one finishes."""
         columns = self.accumulators * self.tokens + 2 * self.operand_columns(encoding)
         halves = self.shared_bytes(encoding) <= _HALF_SM_BYTES and 2 * columns <= COLUMNS
-        return 2 if halves and encoding.decode_cost < COSTLY_DECODE else 1
+        return 2 if halves and self.abreast == 1 and encoding.decode_cost < COSTLY_DECODE else 1
 
     def columns(self, encoding: Encoding) -> int:
         return COLUMNS // self.blocks_per_sm(encoding)

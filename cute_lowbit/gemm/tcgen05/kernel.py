@@ -7,6 +7,7 @@ Each kind of warp has one job, and passes its work to the next through a ring:
 
 Weights don't wait for activations, so they are fetched while the previous kernel still runs.
 Blocks are persistent, and store one tile while they multiply the next, or share one tile's K in a cluster.
+In a pair, each block decodes its own weights and holds half of the tokens, and the even one multiplies for both.
 """
 
 from dataclasses import replace
@@ -22,6 +23,7 @@ from cute_lowbit.device.memory import shared_base
 from cute_lowbit.device.tensor_memory import at_lane
 from cute_lowbit.gemm.common.epilogue import EpilogueSmem
 from cute_lowbit.gemm.common.kernel import Gemm
+from cute_lowbit.gemm.common.pair_tma import PairTmaProducer
 from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
 from cute_lowbit.gemm.common.smem import STEP_BYTES
 from cute_lowbit.gemm.common.tma import Maps, TmaProducer
@@ -50,8 +52,10 @@ class Tcgen05Gemm(Gemm):
     """Warps in order: four for the epilogue, the decoders, the two that load, and the one that multiplies."""
 
     def __init__(self, encoding: Encoding, tile: Tcgen05Tile) -> None:
-        super().__init__(encoding, tile)
-        self.tma = TmaProducer(self)
+        super().__init__(tile.multiplied(encoding), tile)
+        if tile.widens:
+            self.sum_type = Int32
+        self.tma = (PairTmaProducer if tile.group == 2 else TmaProducer)(self)
         self.epilogue = TensorMemoryEpilogue(self)
         self.slots = tile.operand_slots(encoding)
         self.decode_warps = tile.decoders * WARPGROUP // WARP
@@ -60,8 +64,10 @@ class Tcgen05Gemm(Gemm):
         self.threads = WARP * (self.mma_warp + 1)
 
         kind, operand = _KINDS[self.operand]
-        self.instruction = InstrDescriptor(kind, operand, operand, m=LANES, n=ROUND_TOKENS, a_in_tmem=True)
-        self.x_tile = Tile(self.operand.width, tile.tokens, tile.depth * UNIT_K, "K", "128B")
+        self.instruction = InstrDescriptor(
+            kind, operand, operand, m=LANES * tile.group, n=ROUND_TOKENS, cta_group=tile.group, a_in_tmem=True
+        )
+        self.x_tile = Tile(self.operand.width, tile.tokens // tile.group, tile.depth * UNIT_K, "K", "128B")
 
     def describe(self, problem: Problem) -> tuple[Maps]:
         return (self.tma.describe(problem),)
@@ -70,15 +76,22 @@ class Tcgen05Gemm(Gemm):
     def kernel(self, problem: Problem, schedule: Schedule, maps: Maps) -> None:
         thread = Int32(cute.arch.thread_idx()[0])
         warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
-        pipelines, smem, allocation = self._divide_shared_memory()
+        at = self.tile.regions(self.encoding).at(shared_base())
+        pipelines, smem = self._pipelines(at), EpilogueSmem(at["staging"], at["scale_buffer"])
+        allocation, earlier_laps = at["tensor_memory_address"], at["earlier_laps"]
 
         if warp == self.weight_warp:
             self.tma.set_up(pipelines.weights, (maps.weights,), fillers=1, releases=self.decode_warps)
         elif warp == self.x_warp:
-            self.tma.set_up(pipelines.activations, (maps.x, maps.x_strips), fillers=1, releases=1)
+            issuers = self.tile.abreast // self.tile.group
+            self.tma.set_up(pipelines.activations, (maps.x, maps.x_strips), fillers=1, releases=issuers)
         elif warp == self.mma_warp:
             self._set_up(pipelines)
-        cute.arch.sync_threads()
+        if cutlass.const_expr(self.tile.group == 2):
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
+        else:
+            cute.arch.sync_threads()
 
         if warp == self.weight_warp:
             self.tma.produce(Int32(0), problem, schedule, pipelines.weights, maps)
@@ -87,38 +100,47 @@ class Tcgen05Gemm(Gemm):
         else:
             memory = self._start(problem, allocation, warp, thread)
             if warp < _EPILOGUE_WARPS:
-                self.epilogue.run(problem, schedule, pipelines.sums, smem, memory, thread)
+                self.epilogue.run(problem, schedule, pipelines.sums, smem, memory, thread, earlier_laps)
             elif warp < self.weight_warp:
                 self._decode(problem, schedule, pipelines, memory, warp - _EPILOGUE_WARPS, thread & 31)
-            else:
+            elif self._leads():
                 self._multiply(problem, schedule, pipelines, memory)
         if cutlass.const_expr(self.tile.split_k > 1):
             # Tensor memory is free by now, so no block holds any while it waits for the others.
             self.epilogue.merge(problem, schedule, smem, thread)
+        elif cutlass.const_expr(self.tile.group == 2):
+            # A pair frees together, and no block may leave while another can still signal it.
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
+            if warp == self.mma_warp:
+                tensor_memory.fence_after_barrier()
+                tensor_memory.free(ptx.load("shared", allocation)[0], self.tile.columns(self.encoding), 2)
 
-    def _divide_shared_memory(self) -> tuple[_Pipelines, EpilogueSmem, Int32]:
+    def _leads(self) -> Boolean:
+        return self.scheduler.rank() & 1 == 0 if self.tile.group == 2 else Boolean(True)
+
+    def _pipelines(self, at: dict[str, Int32]) -> _Pipelines:
         tile = self.tile
-        at = tile.regions(self.encoding).at(shared_base())
-        pipelines = _Pipelines(
+        return _Pipelines(
             Pipeline.at(at["x"], at["weights"], at["weight_barriers"], tile.stages),
             Pipeline.at(at["x"], at["weights"], at["x_barriers"], tile.stages),
             Barriers.at(at["operand_barriers"], self.slots),
             Barriers.at(at["sum_barriers"], tile.accumulators),
         )
-        return pipelines, EpilogueSmem(at["staging"], at["scale_buffer"]), at["tensor_memory_address"]
 
     @cute.jit
     def _set_up(self, pipelines: _Pipelines) -> None:
+        group = self.tile.group
         with cute.arch.elect_one():
-            Barriers.set_up(pipelines.operands, self.slots, fillers=self.decode_warps, emptiers=1)
-            Barriers.set_up(pipelines.sums, self.tile.accumulators, fillers=1, emptiers=WARPGROUP)
+            Barriers.set_up(pipelines.operands, self.slots, fillers=group * self.decode_warps, emptiers=1)
+            Barriers.set_up(pipelines.sums, self.tile.accumulators, fillers=1, emptiers=group * WARPGROUP)
         cute.arch.mbarrier_init_fence()
 
     @cute.jit
     def _start(self, problem: Problem, allocation: Int32, warp: Int32, thread: Int32) -> Int32:
         """By all but the loaders. Gives the address of tensor memory, once the previous kernel has ended."""
         if warp == self.mma_warp:
-            tensor_memory.allocate(allocation, self.tile.columns(self.encoding))
+            tensor_memory.allocate(allocation, self.tile.columns(self.encoding), self.tile.group)
         elif cutlass.const_expr(self.encoding.table_bytes > 0):  # noqa: SIM102
             if warp >= _EPILOGUE_WARPS:
                 if problem.weights_static == 0:
@@ -177,7 +199,7 @@ class Tcgen05Gemm(Gemm):
         for unit, fragments in zip(units, decoded, strict=True):
             tensor_memory.store_fragments(rows + unit * (self.unit_steps * _STEP_COLUMNS), fragments)
         tensor_memory.await_stores()
-        tensor_memory.signal(pipelines.operands.full, operand.slot, lane)
+        tensor_memory.signal(pipelines.operands.full, operand.slot, lane, self.epilogue.leader())
         pipelines.weights.release(stage.slot, when=lane == 0)
 
     @cute.jit
@@ -187,29 +209,54 @@ class Tcgen05Gemm(Gemm):
         for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
             work = self.scheduler.work(problem, schedule, turn)
             shape = self._instruction_for(work.end_token - work.token)
-            if cutlass.const_expr(tile.split_k == 1):
-                # The fence after the first stage's waits serves this one too.
-                cute.arch.mbarrier_wait(barrier_at(pipelines.sums.free, sums.slot), sums.phase ^ 1)
-            for k in cutlass.range(work.first_stage, work.end_stage, unroll=1):
-                Pipeline.await_full(pipelines.activations, stage)
-                tensor_memory.await_signal(pipelines.operands.full, operand.slot, operand.phase)
-                with cute.arch.elect_one():
-                    a = self._operand_address(memory, operand.slot)
-                    x = pipelines.activations.x + stage.slot * self.tma.x_bytes
-                    self._multiply_stage(
-                        memory + sums.slot * tile.tokens, a, x, shape, add=k > work.first_stage
-                    )
-                    tensor_memory.signal_after_mmas(pipelines.operands.free, operand.slot)
-                    tensor_memory.signal_after_mmas(pipelines.activations.free, stage.slot)
-                stage, operand = (
-                    PipelineState.after(stage, tile.stages),
-                    PipelineState.after(operand, self.slots),
-                )
+            if cutlass.const_expr(tile.lap > 0):
+                for first in cutlass.range(work.first_stage, work.end_stage, tile.lap, unroll=1):
+                    count = cutlass.min(work.end_stage - first, tile.lap)
+                    stage, operand = self._accumulate(pipelines, memory, stage, operand, sums, shape, count)
+                    last, sums = sums, PipelineState.after(sums, tile.accumulators)
+            else:
+                count = work.end_stage - work.first_stage
+                stage, operand = self._accumulate(pipelines, memory, stage, operand, sums, shape, count)
+                last, sums = sums, PipelineState.after(sums, tile.accumulators)
+        if cutlass.const_expr(tile.group == 1):
+            tensor_memory.await_signal(pipelines.sums.free, last.slot, last.phase)
+            tensor_memory.free(memory, tile.columns(self.encoding))
+
+    @cute.jit
+    def _accumulate(
+        self,
+        pipelines: _Pipelines,
+        memory: Int32,
+        stage: PipelineState,
+        operand: PipelineState,
+        sums: PipelineState,
+        shape: Int32,
+        count: Int32,
+    ) -> tuple[PipelineState, PipelineState]:
+        """Fill one accumulator from `count` stages."""
+        tile, (pair, cluster) = self.tile, self._listeners()
+        if cutlass.const_expr(tile.split_k == 1):
+            # The fence after the first stage's waits serves this one too.
+            cute.arch.mbarrier_wait(barrier_at(pipelines.sums.free, sums.slot), sums.phase ^ 1)
+        for k in cutlass.range(count, unroll=1):
+            Pipeline.await_full(pipelines.activations, stage)
+            tensor_memory.await_signal(pipelines.operands.full, operand.slot, operand.phase)
             with cute.arch.elect_one():
-                tensor_memory.signal_after_mmas(pipelines.sums.full, sums.slot)
-            last, sums = sums, PipelineState.after(sums, tile.accumulators)
-        tensor_memory.await_signal(pipelines.sums.free, last.slot, last.phase)
-        tensor_memory.free(memory, tile.columns(self.encoding))
+                a = self._operand_address(memory, operand.slot)
+                x = pipelines.activations.x + stage.slot * self.tma.x_bytes
+                self._multiply_stage(memory + sums.slot * tile.tokens, a, x, shape, add=k > 0)
+                tensor_memory.signal_after_mmas(pipelines.operands.free, operand.slot, pair)
+                tensor_memory.signal_after_mmas(pipelines.activations.free, stage.slot, cluster)
+            stage, operand = PipelineState.after(stage, tile.stages), PipelineState.after(operand, self.slots)
+        with cute.arch.elect_one():
+            tensor_memory.signal_after_mmas(pipelines.sums.full, sums.slot, pair)
+        return stage, operand
+
+    def _listeners(self) -> tuple[Int32 | None, int | None]:
+        """Masks of the blocks that this one multiplies for, and of those that fetch its activations."""
+        if self.tile.group == 1:
+            return None, None
+        return Int32(0b11) << self.scheduler.rank(), 2**self.tile.abreast - 1
 
     def _instruction_for(self, tokens: Int32) -> Int32:
         """An MMA takes time in proportion to its tokens, so a ragged tile asks for no idle rounds."""
