@@ -7,7 +7,7 @@ Each kind of warp has one job, and passes its work to the next through a ring:
 
 Weights don't wait for activations, so they are fetched while the previous kernel still runs.
 Blocks are persistent, and store one tile while they multiply the next, or share one tile's K in a cluster.
-In a pair, each block decodes its own weights and holds half of the tokens, and the even one multiplies for both.
+In a pair, each block decodes its own weights and holds half the tokens, and the even one issues the MMAs.
 """
 
 from dataclasses import replace
@@ -166,7 +166,8 @@ class Tcgen05Gemm(Gemm):
         lane: Int32,
     ) -> None:
         """A warp decodes one of the two row tiles that it can reach. Pairs of warpgroups share the units."""
-        row_tile, first_unit = 2 * (warp & 3) + (warp >> 2 & 1), warp >> 3
+        row_tile = 2 * (warp & 3) + (warp >> 2 & 1)
+        first_unit = warp >> 3 if self.tile.decoders > 2 else Int32(0)
         stage, operand = PipelineState.start(), PipelineState.start()
         for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
             work = self.scheduler.work(problem, schedule, turn)

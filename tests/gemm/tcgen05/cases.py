@@ -13,7 +13,7 @@ from cute_lowbit.formats.bitnet.layer import bitnet_matmul
 from cute_lowbit.formats.gptq import layout as gptq_layout
 from cute_lowbit.formats.qtip import layout as qtip_layout
 from cute_lowbit.formats.qtip.trellis import parse_config
-from cute_lowbit.gemm.spec import Encoding
+from cute_lowbit.gemm.spec import Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05 import mainloop
 from cute_lowbit.runtime.devices import SIMULATED, Device, device_for
 from cute_lowbit.runtime.plan import Choice
@@ -85,22 +85,31 @@ class Format(NamedTuple):
     def __str__(self):
         return self.name
 
+    @property
+    def has_ragged_k(self):
+        """Whether `check` can stop short of a unit and keep the encoding."""
+        return self.name == "gptq"
+
     def device(self, sm_count=B200_SMS):
         return Device(self.target, sm_count, SIMULATED)
 
     def tiles(self):
         """One of each width: three that split K, and a persistent one."""
         shapes = [(32, 4), (64, 3), (128, 2), (192, 1)]
-        return [mainloop.fitted(self.device(), self.encoding, *shape) for shape in shapes]
+        return [self.tile(*shape) for shape in shapes]
+
+    def tile(self, tokens, split_k=1, abreast=1, k=4096):
+        return mainloop.fitted(self.device(), GemmSpec(self.encoding, 4096, k), tokens, split_k, abreast)
 
 
 BITNET = Format("bitnet", "sm_100a", bitnet_layout.encoding(128, fragment_layout=True), _bitnet)
+WIDE_BITNET = BITNET._replace(name="bitnet-fp16", target="sm_103a")
 GPTQ = Format(
     "gptq", "sm_100a", gptq_layout.encoding(gptq_layout.Layout(zero_points=True), torch.float16), _gptq
 )
 QTIP = Format("qtip", "sm_103a", qtip_encoding("quantlut_sym"), _qtip)
 COMPUTED_QTIP = Format("3inst", "sm_100a", qtip_encoding("3inst"), partial(_qtip, mode="3inst"))
-FORMATS = [BITNET, GPTQ, QTIP, *map(_registered, OTHERS)]
+FORMATS = [BITNET, WIDE_BITNET, GPTQ, QTIP, *map(_registered, OTHERS)]
 
 
 @contextmanager

@@ -1,27 +1,35 @@
 """Tiles of every width, at the shapes that strain them. Each format's own tests add the rest."""
 
-import pytest
+import itertools
 
-from cute_lowbit import bitlinear_fused_int8xint2, simulate
+import pytest
+import torch
+
+from cute_lowbit import bitlinear_fused_int8xint2, pack_int2, simulate
+from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.spec import UNIT_K
 from cute_lowbit.sim.simulation import SCHEDULES
-from tests.gemm.tcgen05.cases import BITNET, FORMATS, executed, simulating
-from tests.support import golden
+from tests.gemm.tcgen05.cases import BITNET, FORMATS, GPTQ, WIDE_BITNET, executed, simulating
+from tests.support import bitnet, golden
 from tests.support.compare import assert_same_bits
 from tests.support.machines import sampled
+from tests.support.subjects import subject
+from tests.support.tiles import on_tile
 
 each_format = pytest.mark.parametrize("form", FORMATS, ids=str)
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
 
 def stages_run(run, form, tile):
-    return executed(run, "tcgen05.mma") // (tile.depth * UNIT_K * form.encoding.operand.itemsize // 32)
+    return executed(run, "tcgen05.mma") // tile.steps(form.encoding)
 
 
-@each_schedule
+@pytest.mark.parametrize(
+    ("target", "schedule"), [*(("sm_100a", each) for each in SCHEDULES), ("sm_103a", "random")]
+)
 @pytest.mark.parametrize("case", golden.cases("bitnet", "gemm"))
-def test_golden_vectors(case, schedule):
-    with simulate("sm_100a", schedule):
+def test_golden_vectors(case, target, schedule):
+    with simulate(target, schedule):
         scales = case["s"].bfloat16(), case["ws"].bfloat16()
         got = bitlinear_fused_int8xint2(case["a"], case["gpu"], *scales, backend="tcgen05")
     assert_same_bits(got, case["out"].bfloat16())
@@ -65,3 +73,68 @@ def test_a_whole_bitnet_layer(schedule):
         BITNET.check(17, 2560, 2560, "tcgen05")
     assert executed(run, "tcgen05.mma.cta_group::1.kind::i8") == 2560 // 128 * 2560 // 32
     assert run.launches[-1].cluster[0] > 1
+
+
+@pytest.mark.parametrize(
+    ("form", "abreast", "schedule"),
+    sampled(
+        itertools.product(FORMATS, (2, 4), SCHEDULES),
+        lambda *case: case in [(BITNET, 2, "random"), (GPTQ, 4, "late")],
+    ),
+    ids=str,
+)
+def test_one_cluster_of_pairs_takes_many_ragged_tiles(form, abreast, schedule):
+    """Six tiles of three stages wrap every ring twice. In the last two, only one block has features."""
+    tile = form.tile(192, abreast=abreast)
+    with simulating(form.target, schedule, sm_count=abreast) as run:
+        form.check(
+            tile.tokens + 37, 2 * tile.features + 32, 3 * UNIT_K - 32 * form.has_ragged_k, "tcgen05", tile
+        )
+    assert run.launches[-1].grid == run.launches[-1].cluster == (abreast, 1, 1)
+    assert executed(run, "tcgen05.mma.cta_group::2") == executed(run, "tcgen05.mma")
+    assert stages_run(run, form, tile) == 18 * abreast // 2
+    assert 2 * tile.stages < 18
+
+
+@pytest.mark.parametrize(
+    ("form", "abreast"),
+    sampled(itertools.product([BITNET, WIDE_BITNET, GPTQ], (2, 4)), lambda *case: case == (BITNET, 2)),
+    ids=str,
+)
+def test_pairs_cut_k_and_get_the_same_bits_in_any_order(form, abreast):
+    """Two tiles on five clusters: each has two parts, and the spare cluster takes what they leave."""
+    tile, results = form.tile(192, abreast=abreast), []
+    made = subject("gptq" if form is GPTQ else "bitnet", n=tile.features + 144, k=5 * UNIT_K)
+    x = made.inputs(40)
+    for schedule in SCHEDULES:
+        with simulating(form.target, schedule, sm_count={2: 10, 4: 22}[abreast]) as run:
+            results.append(on_tile(made.layer._packed, x, tile, cut=Cut(2, 2)))
+        assert run.launches[-1].grid == (5 * abreast, 1, 1)
+        assert_same_bits(results[-1], results[0])
+    made.check(results[0], x)
+
+
+@pytest.mark.parametrize(
+    ("abreast", "schedule"),
+    sampled(itertools.product((1, 2), SCHEDULES), lambda *case: case == (2, "random")),
+)
+def test_laps_add_up(abreast, schedule):
+    """Of two stages here, so that each tile takes three, and the last is short."""
+    tile = WIDE_BITNET.tile(64, abreast=abreast)._replace(depth=1, stages=2, lap=2)
+    with simulating("sm_103a", schedule, sm_count=abreast):
+        WIDE_BITNET.check(tile.tokens + 5, tile.features + 16, 5 * UNIT_K, "tcgen05", tile)
+
+
+@pytest.mark.exhaustive
+def test_bitnet_in_fp16_is_exact_where_fp32_sums_are_not():
+    """The sums climb past 2^24, take in odd terms there, and come down to where an output shows them."""
+    climb, k = 2**16 + 2**12, 2**17 + 2**13 + 2**10
+    a, w, s, ws = bitnet.problem(2, 16, k)
+    a[:, :climb], a[:, -climb:] = -128, -128
+    w[:, :climb], w[:, -climb:] = -2, 1
+    a, w = torch.cat([a, a[:, -climb:]], 1), torch.cat([w, w[:, -climb:]], 1)
+    a[:, climb : k - climb].clamp_(-1, 1)
+    with simulating("sm_103a", sm_count=1) as run:
+        got = bitlinear_fused_int8xint2(a, pack_int2(w), s, ws, backend="tcgen05")
+    assert executed(run, "tcgen05.mma.cta_group::1.kind::f16") == a.shape[1] // 16
+    assert_same_bits(got, bitnet.expected(a, w, s, ws))

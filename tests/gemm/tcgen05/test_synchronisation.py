@@ -15,12 +15,12 @@ from cute_lowbit.gemm import select
 from cute_lowbit.gemm.arguments import Operands, Scales
 from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, GemmSpec
-from cute_lowbit.gemm.tcgen05.config import Tcgen05Tile
+from cute_lowbit.gemm.tcgen05.config import LANES, Tcgen05Tile
 from cute_lowbit.runtime.arguments import flatten
 from cute_lowbit.runtime.launch import entry_point
 from cute_lowbit.sim import SimulationError
 from cute_lowbit.sim.simulation import SCHEDULES
-from tests.gemm.tcgen05.cases import BITNET, COMPUTED_QTIP, GPTQ, QTIP, Format, simulating
+from tests.gemm.tcgen05.cases import BITNET, COMPUTED_QTIP, GPTQ, QTIP, WIDE_BITNET, Format, simulating
 from tests.support import racecheck
 from tests.support.machines import sampled
 from tests.support.racecheck import assert_race_free, without_line
@@ -37,25 +37,29 @@ LAST_ROW = 511 * 64
 class Kernel(NamedTuple):
     form: Format
     split: int
+    abreast: int = 1
+    lap: int = 0
 
     def __str__(self):
-        return f"{self.form}-{'split' if self.split > 1 else 'persistent'}"
+        kind = "split" if self.split > 1 else {1: "persistent", 2: "pair", 4: "two-pairs"}[self.abreast]
+        return f"{self.form}-{kind}{'-laps' * bool(self.lap)}"
 
     @property
     def tile(self):
-        return Tcgen05Tile(tokens=64, decoders=2, depth=1, stages=2, split_k=self.split)
+        return Tcgen05Tile(64, 2, 1, 2, self.split, self.abreast, self.form is WIDE_BITNET, self.lap)
 
     def launch(self, m, row_blocks, stages, dtype=None, cut=None):
         """Captured on few SMs, with `stages` for each tile. The previous kernel may be using any tensor."""
         encoding, tile = self.form.encoding, self.tile
-        n, units = (row_blocks - 1) * tile.features + UNIT_ROWS, stages * tile.split_k
-        x = torch.zeros(m, units * UNIT_K, dtype=encoding.operand)
+        n, units = (row_blocks - 1) * tile.features + tile.features - LANES + UNIT_ROWS, stages * tile.split_k
+        x = torch.zeros(m, units * UNIT_K, dtype=tile.multiplied(encoding).operand)
         weights = torch.zeros(n // UNIT_ROWS, units * encoding.unit_bytes, dtype=torch.uint8)
         out = torch.empty(m, n, dtype=dtype or self.output_dtypes[0])
         table = torch.zeros(512, 2).half() if encoding.table_bytes else None
         scales = Scales(torch.ones(m), torch.ones(1), n) if encoding.is_integer else None
         operands = Operands(x, weights, out, torch.zeros(n), table, scales, weights_static=False)
-        device, spec = self.form.device(cut.parts if cut else 1), GemmSpec(encoding, n, x.shape[1])
+        sms = (cut.parts if cut else 1) * (5 if self.abreast == 4 else self.abreast)
+        device, spec = self.form.device(sms), GemmSpec(encoding, n, x.shape[1])
         arguments = flatten(select.mainloop_of(tile).arguments(tile, device, spec, operands, cut))
         held = [
             torch.zeros_like(a, device="cpu") if getattr(a, "is_meta", False) else 0 if a is None else a
@@ -91,6 +95,9 @@ class Kernel(NamedTuple):
             (Kernel(BITNET, 1), 1, 5, 1, torch.float32),
             (Kernel(BITNET, 1), 33, 1, 2, torch.bfloat16),
             (Kernel(BITNET, 2), 2, 1, 3, torch.bfloat16),
+            (Kernel(BITNET, 1, 2), 33, 3, 1, torch.bfloat16),
+            (Kernel(BITNET, 1, 4), 33, 3, 1, torch.bfloat16),
+            (Kernel(WIDE_BITNET, 1, lap=1), 1, 1, 3, torch.bfloat16),
             (Kernel(GPTQ, 1), 1, 3, 1, torch.float16),
             (Kernel(COMPUTED_QTIP, 1), 1, 1, 3, torch.bfloat16),
         ],
@@ -115,7 +122,19 @@ def test_sentryward_finds_no_race_around_a_shared_table():
 
 @pytest.mark.parametrize(
     "kernel",
-    sampled(zip([Kernel(BITNET, 1), Kernel(BITNET, 2), Kernel(QTIP, 1)]), lambda kernel: kernel.split > 1),
+    sampled(
+        zip(
+            [
+                Kernel(BITNET, 1),
+                Kernel(BITNET, 2),
+                Kernel(QTIP, 1),
+                Kernel(BITNET, 1, 2),
+                Kernel(BITNET, 1, 4),
+                Kernel(WIDE_BITNET, 1, lap=1),
+            ]
+        ),
+        lambda kernel: kernel.split > 1,
+    ),
     ids=str,
 )
 def test_deleting_any_wait_or_fence_is_caught(kernel):
@@ -123,6 +142,8 @@ def test_deleting_any_wait_or_fence_is_caught(kernel):
     launches = [kernel.launch(32, row_blocks, stages, dtype) for dtype in kernel.output_dtypes]
     if kernel.split == 1:
         launches.append(kernel.launch(32, 1, 3, cut=Cut(3, 1)))
+    if kernel.lap:
+        launches.append(kernel.launch(32, 1, 4))
     assert kernel.objection(launches) is None
     ptx, smallest = launches[0].ptx, kernel.launch(1, 1, 1)
     sites = {number: line.strip() for number, line in enumerate(ptx.split("\n")) if WAIT_OR_FENCE.match(line)}
@@ -147,7 +168,7 @@ def test_deleting_any_wait_or_fence_is_caught(kernel):
     assert missed == []
 
 
-@pytest.mark.parametrize("kernel", [Kernel(BITNET, 1), Kernel(BITNET, 2)], ids=str)
+@pytest.mark.parametrize("kernel", [Kernel(BITNET, 1), Kernel(BITNET, 2), Kernel(BITNET, 1, 2)], ids=str)
 def test_tensor_memory_is_taken_after_the_last_kernel_and_before_the_next(kernel):
     """Either neighbour may be somebody else's, which signals or allocates whenever it likes."""
     ptx = kernel.launch(1, 1, 1).ptx
