@@ -27,7 +27,13 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-def test_check_simulates_blackwell_and_says_so(no_gpu, capsys):
+@pytest.fixture
+def no_kinds(monkeypatch):
+    """They have tests of their own."""
+    monkeypatch.setattr(check.kinds, "jobs", lambda samples, device: [])
+
+
+def test_check_simulates_blackwell_and_says_so(no_gpu, no_kinds, capsys):
     assert cli.main(["check"]) == 0
     report = capsys.readouterr().out
     assert "executed in the PTX simulator, not on a Blackwell GPU" in report
@@ -38,9 +44,10 @@ def test_check_simulates_blackwell_and_says_so(no_gpu, capsys):
         *list(catalogue.OPS)[list(catalogue.OPS).index("unpackbits") + 1 :],
     ]
     assert " us" not in report
+    assert re.search(r"(?s)passed.*cute-lowbit tune.*cute-lowbit bench.*--compare.*SM80 GPU\n$", report)
 
 
-def test_check_fails_on_a_wrong_answer(no_gpu, capsys, monkeypatch):
+def test_check_fails_on_a_wrong_answer(no_gpu, no_kinds, capsys, monkeypatch):
     rescale = layout.rescale
     monkeypatch.setattr(layout, "rescale", lambda sums, *scales: rescale(sums + 64, *scales))
     assert cli.main(["check", "--ops", "w2a8"]) == 1

@@ -1,49 +1,135 @@
 """Whether `auto` may use a mainloop that has run only in the simulator.
 
-It is trusted with an encoding on a device once a small product there has agreed with the baseline's.
+Each kind of kernel is trusted on a device once a small product there has agreed with the baseline's.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from cute_lowbit import sim
 from cute_lowbit.gemm import select
 from cute_lowbit.gemm.arguments import Operands, Scales
-from cute_lowbit.gemm.spec import UNIT_K, Encoding, GemmSpec
+from cute_lowbit.gemm.schedule import Cut
+from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_K, UNIT_ROWS, Encoding, GemmSpec
 from cute_lowbit.runtime.devices import SIMULATED, Device
 from cute_lowbit.runtime.operation import operation
-from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call, launch
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call
 
 Sample = Callable[[int, int, torch.Generator], tuple[torch.Tensor, torch.Tensor | None]]
 """From N, K and a generator to random weights of ordinary size in an encoding, and their table."""
 
-_TOKENS = 16
 # Sums in another order may round to the next 16-bit float. A wrong layout is off by the whole value.
 _FLOAT_TOLERANCE = 2**-6
+_FEW_TOKENS = STREAMED_TOKENS + 1
+_CLUSTERS = {1: "persistent", 2: "pair", 4: "two pairs"}
 
-verdicts: dict[tuple[Device, Encoding], bool] = {}
+verdicts: dict[tuple[Device, Encoding], dict[str, bool]] = {}
+"""Whether each kind that has been tried passed."""
 
 
-def passes(device: Device, spec: GemmSpec, tile: Any, sample: Sample) -> bool | None:
-    """None during a capture, which forbids the wait for the GPU."""
-    if (device, spec.encoding) not in verdicts and not _is_capturing(device):
+class Trial(NamedTuple):
+    """A product that takes a tile down one of its paths, on a GPU with so few SMs."""
+
+    kind: str
+    tile: Any
+    shape: tuple[int, int, int]
+    """M, N and K."""
+    sm_count: int
+    cut: Cut
+
+
+@dataclass(frozen=True)
+class Check:
+    """Of the unproven `tiles` that a layer can come to."""
+
+    device: Device
+    layer: GemmSpec
+    tiles: Sequence[Any]
+    sample: Sample
+
+    def __call__(self) -> bool | None:
+        """None during a capture, which forbids the wait for the GPU."""
+        known = verdicts.setdefault((self.device, self.layer.encoding), {})
+        for trial in self.trials():
+            if trial.kind in known or not all(known.values()):
+                continue
+            if _is_capturing(self.device):
+                return None
+            fault = self.fault(trial)
+            known[trial.kind] = not fault
+            if fault:
+                warnings.warn(
+                    f"cute_lowbit is staying on its {select.BASELINE!r} backend, because "
+                    f"{select.mainloop_of(trial.tile).name!r} ({trial.kind}) failed its first-use check on "
+                    f"{self.device.target}: {fault}. "
+                    "Please report this, with the output of `cute-lowbit check`",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return all(known.values())
+
+    def trials(self) -> list[Trial]:
+        """One of each kind, on the first tile that has it."""
+        firsts: dict[str, Trial] = {}
+        for trial in (trial for tile in self.tiles for trial in _trials(tile)):
+            firsts.setdefault(trial.kind, trial)
+        return list(firsts.values())
+
+    def fault(self, trial: Trial) -> str:
+        """Empty if all is well."""
+        # From the layer's menu, so that a build of that layer has it.
+        menu = select.menu(
+            self.device, select.BASELINE, self.layer._replace(encoding=self.layer.encoding.plain)
+        )
+        proven = next(tile for tile in menu if tile.tokens > STREAMED_TOKENS)
+        want = self.product(trial, Choice(self.device, tile=proven))
+        if not (want.isfinite().all() and want.any(dim=0).all()):
+            return "its sample gives outputs that are zero or not finite, which would prove nothing"
+        try:
+            few_sms = self.device._replace(sm_count=trial.sm_count)
+            got = self.product(trial, Choice(few_sms, tile=trial.tile, cut=trial.cut))
+        except RuntimeError as error:
+            return f"its kernel failed: {error}"
+        tolerance = 0 if self.layer.encoding.is_integer else _FLOAT_TOLERANCE
+        close = (got - want).abs() <= tolerance * want.abs().amax(dim=0)
+        return "" if close.all() else f"{int((~close).sum())} of {close.numel()} outputs differ"
+
+    def product(self, trial: Trial, choice: Choice) -> torch.Tensor:
+        """The operands are the same whichever tile multiplies them."""
+        (m, n, k), encoding, generator = trial.shape, self.layer.encoding, torch.Generator().manual_seed(0)
+        with torch.device("cpu"):
+            x = select.mainloop_of(trial.tile).sample_x(encoding, m, k, generator)
+            scales = [torch.randint(1, 8, (size,), generator=generator).float() for size in (m, n)]
+            tensors = [x, *self.sample(n, k, generator), *scales]
+        is_simulated = self.device.ordinal == SIMULATED
+        place = "cpu" if is_simulated else f"cuda:{self.device.ordinal}"
+        given = [None if tensor is None else tensor.to(place) for tensor in tensors]
         # The caller's simulation should count only the caller's product.
-        with sim.simulate(device.target) if device.ordinal == SIMULATED else nullcontext():
-            fault = _fault(device, spec, tile, sample)
-        if fault:
-            warnings.warn(
-                f"cute_lowbit is staying on its {select.BASELINE!r} backend, because "
-                f"{select.mainloop_of(tile).name!r} failed its first-use check on {device.target}: {fault}. "
-                "Please report this, with the output of `cute-lowbit check`",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        verdicts[device, spec.encoding] = not fault
-    return verdicts.get((device, spec.encoding))
+        with sim.simulate(self.device.target) if is_simulated else nullcontext():
+            out = _product.run_as(choice, encoding if choice.tile == trial.tile else encoding.plain, *given)
+        return out.cpu().double()
+
+
+def _trials(tile: Any) -> Iterator[Trial]:
+    abreast, lap = getattr(tile, "abreast", 1), getattr(tile, "lap", 0)
+    cluster, ragged = _CLUSTERS[abreast], tile.tokens - STREAMED_TOKENS + 1
+
+    def trial(kind: str, m: int, n: int, stages: int, sm_count: int, cut: Cut | None = None) -> Trial:
+        return Trial(kind, tile, (m, n, stages * tile.depth * UNIT_K), sm_count, cut or Cut(1, stages))
+
+    if tile.split_k > 1:
+        yield trial("cluster split", ragged, tile.features, max(tile.stages, tile.split_k) + 1, tile.split_k)
+        return
+    # One worker takes four tiles, whole and ragged, and so comes back to every stage and accumulator.
+    yield trial(cluster, tile.tokens + _FEW_TOKENS, tile.features + UNIT_ROWS, tile.stages // 4 + 1, abreast)
+    yield trial(f"{cluster}, K cut", ragged, tile.features, 3, 4 * abreast, Cut(2, 1))
+    if lap:
+        yield trial(f"{cluster}, K in laps", _FEW_TOKENS, UNIT_ROWS, lap + 1, abreast)
 
 
 def _is_capturing(device: Device) -> bool:
@@ -53,38 +139,8 @@ def _is_capturing(device: Device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _fault(device: Device, spec: GemmSpec, tile: Any, sample: Sample) -> str:
-    """One tile of outputs, with enough of K to reuse a stage or fill a cluster. Empty if all is well."""
-    generator, encoding = torch.Generator().manual_seed(0), spec.encoding
-    n, k, integers = (
-        tile.features,
-        UNIT_K * tile.depth * max(tile.stages + 1, tile.split_k),
-        encoding.is_integer,
-    )
-    with torch.device("cpu"):
-        x = torch.randint(-128, 128, (_TOKENS, k), generator=generator)
-        scales = [torch.randint(1, 8, (size,), generator=generator).float() for size in (_TOKENS, n)]
-        tensors = [(x if integers else x / 1024).to(encoding.operand), *sample(n, k, generator), *scales]
-    place = "cpu" if device.ordinal == SIMULATED else f"cuda:{device.ordinal}"
-    given = [None if tensor is None else tensor.to(place) for tensor in tensors]
-
-    def result(tile: Any) -> torch.Tensor:
-        """Both tiles are on the layer's menus, so a build of that layer has them."""
-        return _trial.run_as(Choice(device, tile=tile), encoding, *given).cpu().double()
-
-    want = result(select.choose(device, select.BASELINE, spec, _TOKENS))
-    if not (want.isfinite().all() and want.any(dim=0).all()):
-        return "its sample gives outputs that are zero or not finite, which would prove nothing"
-    try:
-        got = result(tile)
-    except RuntimeError as error:
-        return f"its kernel failed: {error}"
-    close = (got - want).abs() <= (0 if integers else _FLOAT_TOLERANCE * want.abs().amax(dim=0))
-    return "" if close.all() else f"{int((~close).sum())} of {close.numel()} outputs differ"
-
-
 @operation()
-def _trial(
+def _product(
     choice: Choice,
     encoding: Encoding,
     x: Buffer,
@@ -100,5 +156,4 @@ def _trial(
     )
     poison = call(torch.Tensor.fill_, (out, torch.nan))
     spec, tile = GemmSpec(encoding, len(features), x.shape[-1]), choice.tile
-    arguments = select.mainloop_of(tile).arguments(tile, choice.device, spec, operands, choice.cut)
-    return poison + launch(select.recipe(encoding, tile), arguments, out)
+    return poison + select.mainloop_of(tile).plan(tile, choice.device, spec, operands, choice.cut)

@@ -1,7 +1,6 @@
 """Planning the product of activations and packed weights, in any format."""
 
 from dataclasses import replace
-from functools import partial
 
 from cute_lowbit.gemm import first_use, select
 from cute_lowbit.gemm.arguments import Operands
@@ -51,9 +50,9 @@ def product(
             operands = operands._replace(x=plan.result, after_pre_pass=True)
         plan += select.mainloop_of(tile).plan(tile, device, spec, operands, choice.cut)
     # Even if this M does not use it: a graph of more tokens may be captured after a warm-up with one.
-    unproven = next((tile for tile in menu if not select.mainloop_of(tile).is_proven), None)
+    unproven = [tile for tile in menu if not select.mainloop_of(tile).is_proven]
     if unproven and sample and backend == "auto" and choice.tile is None:
-        holds = partial(first_use.passes, device, spec, unproven, sample)
+        holds = first_use.Check(device, spec, unproven, sample)
         plan = replace(plan, proviso=Proviso(holds, select.BASELINE))
     return replace(plan, menu=menu)
 

@@ -12,15 +12,22 @@ import torch
 
 from cute_lowbit import simulate
 from cute_lowbit.formats.bitnet import bitgemm
-from cute_lowbit.measure import catalogue, supervisor, tables, worker
+from cute_lowbit.measure import catalogue, kinds, supervisor, tables, worker
 from cute_lowbit.measure.cases import BACKENDS, OURS, Cell
 from cute_lowbit.runtime import devices, toolchain
+from cute_lowbit.sim.simulation import Simulation
 
 _BLACKWELL = "sm_100a"
 _ON_EVERY_TILE = (1, 16, 100, 1000)
 _GPU_SHAPE, _GPU_BITS = (4096, 4096), 2**25
 _SIMULATED_SHAPE, _SIMULATED_TOKENS = (160, 384), 40
 _BUDGET_MS = 5.0
+_NEXT_STEPS = """Next:
+  cute-lowbit tune MODEL                          finds this GPU's fastest tiles, and keeps them
+  cute-lowbit bench --out this.json               times every backend
+  cute-lowbit bench --compare a100.json this.json sets that beside a record made so on an SM80 GPU"""
+_AFTER_A_FAILURE = """Next: please report this output. Until it is mended, ask for a backend that was right,
+or keep `auto` off tcgen05 with CUTE_LOWBIT_TCGEN05=0."""
 
 
 class Line(NamedTuple):
@@ -30,24 +37,41 @@ class Line(NamedTuple):
     failed: bool = False
 
 
-def report(ops: list[str]) -> int:
-    """Print it, and give the number of failures."""
+def report(ops: list[str], limit_s: float | None = None) -> int:
+    """Print it, and give the number of failures. A kernel that takes `limit_s` has hung."""
     names = list(dict.fromkeys(cell.op for cell in catalogue.select(ops)))
     print("\n".join(_machine()))
     gpu = devices.gpu(torch.cuda.current_device()) if torch.cuda.is_available() else None
-    lines = _show(f"On {torch.cuda.get_device_name()}", _on_gpu(names)) if gpu else []
+    limit_s, products = (
+        limit_s or supervisor.STEP_LIMIT_S,
+        [name for name in names if catalogue.OPS[name].sample],
+    )
+    lines = (
+        _show("Each kind of kernel that has not run on hardware before", _kinds(products, gpu, limit_s))
+        if gpu
+        else []
+    )
+    if any(line.failed for line in lines):
+        print("\nNothing was timed, since `auto` could meet the same fault.")
+    elif gpu:
+        lines += _show(f"On {torch.cuda.get_device_name()}", _on_gpu(names, limit_s))
     if gpu is None or not gpu.target.startswith(("sm_10", "sm_11")):
         title = f"Compiled for {_BLACKWELL} and executed in the PTX simulator, not on a Blackwell GPU"
         if obstacle := _obstacle_to_simulation():
             print(f"\nBlackwell's kernels were not simulated: {obstacle}.")
         else:
-            lines += _show(title, _simulated([name for name in names if catalogue.OPS[name].sample]))
+            lines += _show(title, _simulated(products))
+            simulated = devices.Device(*Simulation(_BLACKWELL).gpu)
+            lines += _show(
+                "Each kind of kernel, simulated likewise", _kinds(products[:1], simulated, limit_s)
+            )
     if not lines:
         raise RuntimeError("there is no GPU, and nothing could be simulated, so nothing was checked")
     failures = sum(line.failed for line in lines)
     print(
         f"\n{failures} of {len(lines)} checks FAILED." if failures else f"\nAll {len(lines)} checks passed."
     )
+    print(_AFTER_A_FAILURE if failures else _NEXT_STEPS)
     return failures
 
 
@@ -67,9 +91,10 @@ def _machine() -> Iterator[str]:
 
 
 def _show(title: str, lines: Iterator[Line]) -> list[Line]:
-    print(f"\n{title}:", flush=True)
-    shown = []
+    shown: list[Line] = []
     for line in lines:
+        if not shown:
+            print(f"\n{title}:")
         size = tables.shape_name(line.cell) + f" M={line.cell.m}" * bool(line.cell.m)
         print(f"  {line.cell.op:<17} {size:<17} {line.backend:<11} {line.outcome}", flush=True)
         shown.append(line)
@@ -87,11 +112,23 @@ def gpu_cells(names: list[str]) -> list[Cell]:
     return cells
 
 
-def _on_gpu(names: list[str]) -> Iterator[Line]:
+def _kinds(names: list[str], device: devices.Device, limit_s: float) -> Iterator[Line]:
+    if not device.target.startswith(("sm_10", "sm_11", "sm_12")):
+        return
+    if toolchain.dsl_version() is None:
+        print("\nThe kinds of Blackwell kernel were not tried one by one: that needs the CuTe DSL.")
+        return
+    samples = {name: str(catalogue.OPS[name].sample) for name in names}
+    for job, fault in kinds.faults(kinds.jobs(samples, device), limit_s):
+        (m, n, k), outcome = job.trial.shape, f"FAILED: {fault}" if fault else "right"
+        yield Line(Cell(job.op, n, k, m), job.backend, f"{job.trial.kind}: {outcome}", bool(fault))
+
+
+def _on_gpu(names: list[str], limit_s: float) -> Iterator[Line]:
     """In a process of its own, so that a hang or a crash is reported and the rest still runs."""
     plan = worker.Plan(gpu_cells(names), bitgemm=bitgemm.source(), budget_ms=_BUDGET_MS)
     absences = set()
-    for record in supervisor.measure(plan):
+    for record in supervisor.measure(plan, limit_s):
         ((cell, results),) = record.cells.items()
         for impl, result in results.items():
             backend = "auto" if impl == OURS else impl.removeprefix(f"{OURS}:")

@@ -3,7 +3,8 @@
 import dataclasses
 import multiprocessing
 import signal
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,8 +17,7 @@ from cute_lowbit.measure.records import Record, Result
 from cute_lowbit.measure.worker import Plan, Step
 
 STEP_LIMIT_S = 60.0
-
-_START_LIMIT_S = 900.0  # Peers compile their kernels at the start.
+START_LIMIT_S = 900.0  # Peers compile their kernels at the start.
 
 
 def measure(plan: Plan, step_limit_s: float = STEP_LIMIT_S) -> Iterator[Record]:
@@ -58,9 +58,24 @@ def _one_life(plan: Plan, step_limit_s: float) -> Iterator[Record]:
 
 def _messages(plan: Plan, step_limit_s: float) -> Generator[Any, None, None]:
     """What a new worker sends. If it ends early, the last message is a string that says why."""
+    limit_s, message = START_LIMIT_S, None
+    with spawned(worker.work, plan) as receive:
+        while plan.cells and not isinstance(message, str):
+            message = receive(limit_s)
+            if isinstance(message, Step) and message.cell is not None:
+                limit_s = step_limit_s
+            yield message
+
+
+@contextmanager
+def spawned(work: Callable[..., None], argument: Any) -> Iterator[Callable[[float], Any]]:
+    """Run `work(argument, send)` in a new process.
+
+    Yields a function that waits so many seconds for the next message, or else gives the reason as a string.
+    """
     context = _context()
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(plan, sender), daemon=True)
+    process = context.Process(target=_serve, args=(work, argument, sender), daemon=True)
     # Children inherit the mask, so the fork server prints no traceback if Ctrl-C comes while it imports.
     resource_tracker.ensure_running()  # Starting it would undo the mask.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -69,20 +84,19 @@ def _messages(plan: Plan, step_limit_s: float) -> Generator[Any, None, None]:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     sender.close()
-    limit_s, message = _START_LIMIT_S, None
+
+    def receive(limit_s: float) -> Any:
+        try:
+            return receiver.recv() if receiver.poll(limit_s) else f"no answer in {limit_s:g} s"
+        except EOFError:
+            process.join(STEP_LIMIT_S)
+            return f"the process ended with status {process.exitcode}"
+
     try:
-        while plan.cells and not isinstance(message, str):
-            try:
-                message = receiver.recv() if receiver.poll(limit_s) else f"no answer in {limit_s:g} s"
-            except EOFError:
-                process.join(step_limit_s)
-                message = f"the process ended with status {process.exitcode}"
-            if isinstance(message, Step) and message.cell is not None:
-                limit_s = step_limit_s
-            yield message
+        yield receive
     finally:
         process.kill()
-        process.join(step_limit_s)
+        process.join(STEP_LIMIT_S)
         receiver.close()
 
 
@@ -93,10 +107,10 @@ def _context() -> Any:
     return context
 
 
-def _serve(plan: Plan, sender: Connection) -> None:
+def _serve(work: Callable[..., None], argument: Any, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor hears Ctrl-C too, and ends this process.
     try:
         with torch.no_grad():
-            worker.work(plan, sender.send)
+            work(argument, sender.send)
     except (Exception, SystemExit) as error:
         sender.send(str(error) or type(error).__name__)

@@ -1,6 +1,7 @@
 """What a new format or decoder can count on."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import GemmSpec
 from cute_lowbit.generation import prebuild
-from cute_lowbit.measure import catalogue
+from cute_lowbit.measure import catalogue, kinds
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Plan, call
@@ -36,12 +37,14 @@ def test_a_registered_format_is_built_checked_and_timed(monkeypatch, tmp_path, c
     monkeypatch.setattr(catalogue, "OPS", catalogue.every_op())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(prebuild, "build_libraries", lambda recipes, *_: print(recipes))
+    monkeypatch.setattr(kinds, "faults", lambda jobs, limit_s: ((job, "") for job in jobs))
+    monkeypatch.setattr(kinds, "workshop", mock.Mock())
     assert len(catalogue.select(["toy"])) == len(catalogue.select(["w4a16"]))
     assert cli.main(["check", "--ops", "toy"]) == 0
     assert (
         cli.main(["build", "--target=sm_90a", "--shapes=1024x512", "--formats=toy", f"--out={tmp_path}"]) == 0
     )
-    assert re.search(r"(?s)toy .* tcgen05 +right.*WgmmaGemm", capsys.readouterr().out)
+    assert re.search(r"(?s)toy .* tcgen05 +right.*toy .* pair.*WgmmaGemm", capsys.readouterr().out)
 
 
 @on(SIMULATED + GPU)
@@ -71,7 +74,7 @@ def test_a_sample_that_gives_zeros_passes_no_check(monkeypatch):
         return layout.random_units(layout.Layout(), n, k, generator)[0].zero_(), None
 
     with simulate("sm_100a"), pytest.warns(RuntimeWarning, match="would prove nothing"):
-        assert first_use.passes(device, spec, tile, zeros) is False
+        assert first_use.Check(device, spec, [tile], zeros)() is False
 
 
 def test_a_plan_keeps_its_work_in_place_and_can_read_no_value():

@@ -30,6 +30,7 @@ RATES = Rates(
     # A piece reads the ticket, then draws one.
     meeting=2 * _ROUND_TRIP,
     moved_sum=4 / L2_BYTES,
+    fetch=_ROUND_TRIP,
 )
 _THROUGHPUTS = ("token", "decode", "l2_byte", "dram_byte", "stored_sum", "moved_sum")
 
