@@ -22,18 +22,7 @@ _STAGED_THREADS_PER_SM = 512
 _MOST_THREADS = 1024
 
 
-class DirectArguments(NamedTuple):
-    x: Pointer
-    x_map: Pointer
-    out: Pointer
-    m: Int
-    k: Int
-    width: Int
-    token_blocks: Int
-    pdl: Int
-
-
-class StagedArguments(NamedTuple):
+class Arguments(NamedTuple):
     x: Pointer
     x_map: Pointer
     out: Pointer
@@ -41,7 +30,9 @@ class StagedArguments(NamedTuple):
     k: Int
     width: Int
     workers: Int
+    """Blocks that share the tokens."""
     parts: Int
+    """Blocks that share the output of each."""
     threads: Int
     pdl: Int
 
@@ -61,11 +52,11 @@ def gather(choice: Choice, x: Buffer, x_map: Buffer) -> Plan:
     common, rings_per_sm = (x, x_map, out, m, k, width), device.shared_bytes // (_STAGES * (2 * k + 16))
     if not rings_per_sm or m * width <= _DIRECT_VALUES_PER_SM * device.sm_count:
         # Blocks on only some SMs would steer the product's blocks to the others, two to an SM.
-        token_blocks = max(ceil_div(width, 2 * _DIRECT_THREADS), device.sm_count // m)
-        return launch(_DIRECT, DirectArguments(*common, token_blocks, pdl), out, static=(x_map,))
+        parts = max(ceil_div(width, 2 * _DIRECT_THREADS), device.sm_count // m)
+        return launch(_DIRECT, Arguments(*common, m, parts, _DIRECT_THREADS, pdl), out, static=(x_map,))
     pieces = 1 if m * width <= _ONE_PIECE_VALUES_PER_SM * device.sm_count else 2
     grid = _staged_grid(device.sm_count, rings_per_sm, m, ceil_div(width, 8 * pieces * WARP))
-    return launch(_STAGED[pieces], StagedArguments(*common, *grid, pdl), out, static=(x_map,))
+    return launch(_STAGED[pieces], Arguments(*common, *grid, pdl), out, static=(x_map,))
 
 
 def _staged_grid(sm_count: int, rings_per_sm: int, m: int, warps: int) -> tuple[int, int, int]:

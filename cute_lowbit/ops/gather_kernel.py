@@ -12,7 +12,7 @@ from cutlass import Boolean, Int32, Int64
 
 from cute_lowbit.device import dtypes, pdl, ptx
 from cute_lowbit.device.memory import shared_base
-from cute_lowbit.ops.gather import DirectArguments, StagedArguments
+from cute_lowbit.ops.gather import Arguments
 from cute_lowbit.runtime.hardware import ceil_div
 
 PIECE_BYTES = 16
@@ -45,20 +45,10 @@ class DirectGather:
         self.threads = threads
 
     @cute.jit
-    def __call__(self, arguments: DirectArguments, stream: CUstream) -> None:
-        self.kernel(
-            arguments.x,
-            arguments.x_map,
-            arguments.out,
-            arguments.k,
-            arguments.width // 2,
-            arguments.token_blocks,
-        ).launch(
-            grid=[arguments.m * arguments.token_blocks],
-            block=[self.threads],
-            stream=stream,
-            **pdl.launch_options(arguments.pdl),
-        )
+    def __call__(self, arguments: Arguments, stream: CUstream) -> None:
+        x, x_map, out, m, k, width, _, parts, _, requested = arguments
+        kernel = self.kernel(x, x_map, out, k, width // 2, parts)
+        pdl.launch(kernel, requested, stream, [m * parts], self.threads)
 
     @cute.kernel
     def kernel(self, x: Int64, x_map: Int64, out: Int64, k: Int32, pairs: Int32, token_blocks: Int32) -> None:
@@ -92,30 +82,20 @@ class StagedGather:
     """For many tokens: rows stream through shared memory, and global memory sees only 16-byte pieces.
 
     A thread keeps the map of its `pieces` in registers for all of the block's tokens, since the map is
-    twice the size of a row. `workers` blocks share the tokens, and `parts` blocks the output of each.
+    twice the size of a row.
     """
 
     def __init__(self, pieces: int, stages: int) -> None:
         self.pieces, self.stages = pieces, stages
 
     @cute.jit
-    def __call__(self, arguments: StagedArguments, stream: CUstream) -> None:
-        slots = cutlass.min(ceil_div(arguments.m, arguments.workers), self.stages)
-        self.kernel(
-            arguments.x,
-            arguments.x_map,
-            arguments.out,
-            arguments.m,
-            2 * arguments.k,
-            arguments.width // _PIECE_VALUES,
-            slots,
-        ).launch(
-            grid=[arguments.workers, arguments.parts],
-            block=[arguments.threads],
-            max_number_threads=[1024, 1, 1],
-            smem=slots * (2 * arguments.k + PIECE_BYTES),
-            stream=stream,
-            **pdl.launch_options(arguments.pdl),
+    def __call__(self, arguments: Arguments, stream: CUstream) -> None:
+        x, x_map, out, m, k, width, workers, parts, threads, requested = arguments
+        slots = cutlass.min(ceil_div(m, workers), self.stages)
+        kernel = self.kernel(x, x_map, out, m, 2 * k, width // _PIECE_VALUES, slots)
+        smem = slots * (2 * k + PIECE_BYTES)
+        pdl.launch(
+            kernel, requested, stream, [workers, parts], threads, smem, max_number_threads=[1024, 1, 1]
         )
 
     @cute.kernel

@@ -102,36 +102,14 @@ class Hadamard:
 
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
-        self.kernel(
-            arguments.x,
-            arguments.signs,
-            arguments.scales,
-            arguments.bias,
-            arguments.gain,
-            arguments.out,
-            arguments.runs_per_token,
-        ).launch(
-            grid=[arguments.runs * self.folds],
-            block=[self.threads],
-            smem=self.order * self.tile.pitch,
-            stream=stream,
-            **pdl.launch_options(arguments.pdl),
-        )
+        grid, smem = [arguments.runs * self.folds], self.order * self.tile.pitch
+        pdl.launch(self.kernel(arguments), arguments.pdl, stream, grid, self.threads, smem)
 
     @cute.kernel
-    def kernel(
-        self,
-        x: Int64,
-        signs: Int64,
-        scales: Int64,
-        bias: Int64,
-        gain: Int64,
-        out: Int64,
-        runs_per_token: Int32,
-    ) -> None:
+    def kernel(self, arguments: Arguments) -> None:
         thread = Int32(cute.arch.thread_idx()[0])
         warp, lane = thread >> 5, thread & 31
-        run = self._locate(x, signs, scales, bias, out, runs_per_token)
+        run = self._locate(arguments)
         row, part = ptx.divide(thread, self.tile.lanes)
         # Spare threads repeat the last row, so that every lane can take part in a shuffle.
         place = cutlass.min(row, self.order - 1) * self.row_length + part * self.vector
@@ -140,7 +118,7 @@ class Hadamard:
         pdl.launch_dependents()
         early_scales = self._early_scales(run, place)
         first_patch = self._open(run, cutlass.min(warp, self.patches - 1), lane)
-        factor = self._factor(gain)
+        factor = self._factor(arguments.gain)
         pdl.wait()
 
         self._stage(self._mix_columns(self._add_folds(run, place, early_scales), part), row, part)
@@ -151,18 +129,17 @@ class Hadamard:
             for index in cutlass.range(warp + self.warps, self.patches, self.warps, unroll=1):
                 self._finish(run, self._open(run, index, lane), factor, lane)
 
-    def _locate(
-        self, x: Int64, signs: Int64, scales: Int64, bias: Int64, out: Int64, per_token: Int32
-    ) -> _Run:
+    def _locate(self, arguments: Arguments) -> _Run:
         wanted = self.transform
         index, fold = ptx.divide(Int32(cute.arch.block_idx()[0]), self.folds)
-        first, feature = Int64(index) * wanted.width, Int64(ptx.divide(index, per_token)[1] * wanted.width)
+        first = Int64(index) * wanted.width
+        feature = Int64(ptx.divide(index, arguments.runs_per_token)[1] * wanted.width)
         return _Run(
-            x=x + first * wanted.x.itemsize,
-            scales=scales + feature * wanted.scales.itemsize,
-            bias=bias + feature * (wanted.bias.itemsize if wanted.bias else 0),
-            out=out + first * wanted.x.itemsize,
-            signs=signs,
+            x=arguments.x + first * wanted.x.itemsize,
+            scales=arguments.scales + feature * wanted.scales.itemsize,
+            bias=arguments.bias + feature * (wanted.bias.itemsize if wanted.bias else 0),
+            out=arguments.out + first * wanted.x.itemsize,
+            signs=arguments.signs,
             fold=fold,
         )
 

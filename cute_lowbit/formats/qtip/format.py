@@ -118,15 +118,9 @@ class Qtip(Format):
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
         if not self.transforms:
             return self._product(choice, x, tensors)
-        inbound = (tensors["in_signs"], tensors["su"], None, tensors["gain"], self.in_width, True)
-        outbound = (
-            tensors["out_signs"],
-            tensors["sv"],
-            tensors.get("bias"),
-            tensors["gain"],
-            self.out_width,
-            False,
-        )
+        gain, bias = tensors["gain"], tensors.get("bias")
+        inbound = (tensors["in_signs"], tensors["su"], None, gain, self.in_width, True)
+        outbound = (tensors["out_signs"], tensors["sv"], bias, gain, self.out_width, False)
         plan = scaled_hadamard.plan(choice, x, *inbound)
         plan += self._product(choice, plan.result, tensors)
         return plan + scaled_hadamard.plan(choice, plan.result, *outbound)
