@@ -57,7 +57,6 @@ def _claim(warp: Warp, start: int, count: int, line: int) -> None:
 def _meet_partner(warp: Warp) -> Wait:
     """One warp of each block of a pair allocates, and the two do it together."""
     leader, clock = warp.cluster.blocks[warp.block.rank & ~1], warp.release()
-    join(clock[TMEM_FENCED], warp.tmem_seen)
     return meet(warp, leader.barrier("the pair's tcgen05.alloc"), clock, 2)
 
 
