@@ -10,6 +10,8 @@ UNIT_ROWS = 16
 UNIT_K = 128
 STREAMED_TOKENS = 16
 """Up to here a product is a matter of reading the weights."""
+BLOCK_SCALED = "blockscaled"
+"""The backend that takes encodings with a `BlockScale`."""
 TICKET_BYTES = 128
 """Of scratch, for each tile that is cut. Its pieces' sums follow."""
 
@@ -91,7 +93,7 @@ class Problem(NamedTuple):
     m: Int
     n: Int
     x_pitch: Int
-    """Bytes per token."""
+    """Bytes per token, or per tile of tokens if they are block-scaled."""
     weight_pitch: Int
     """Bytes per tile of 16 features."""
     dtypes: Int
