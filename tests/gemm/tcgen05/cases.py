@@ -13,6 +13,7 @@ from cute_lowbit.formats.bitnet.layer import bitnet_matmul
 from cute_lowbit.formats.gptq import layout as gptq_layout
 from cute_lowbit.formats.qtip import layout as qtip_layout
 from cute_lowbit.formats.qtip.trellis import parse_config
+from cute_lowbit.gemm import select
 from cute_lowbit.gemm.spec import Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05 import mainloop
 from cute_lowbit.runtime.devices import SIMULATED, Device, device_for
@@ -97,6 +98,11 @@ class Format(NamedTuple):
         """One of each width: three that split K, and a persistent one."""
         shapes = [(32, 4), (64, 3), (128, 2), (192, 1)]
         return [self.tile(*shape) for shape in shapes]
+
+    def widest_cluster(self):
+        """The tile for the most tokens."""
+        offered = select.candidates(self.device(), "tcgen05", GemmSpec(self.encoding, 4096, 4096))
+        return max((tile for tile in offered if tile.abreast > 1), key=lambda tile: tile.tokens)
 
     def tile(self, tokens, split_k=1, abreast=1, k=4096):
         return mainloop.fitted(self.device(), GemmSpec(self.encoding, 4096, k), tokens, split_k, abreast)
