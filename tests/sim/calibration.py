@@ -26,6 +26,7 @@ CASES = {
     "triton-mma-int8": ("triton_gemms.dot", (64, 32, 128), int8, 64, "plain", "sm_80"),
     "triton-mma-f16": ("triton_gemms.dot", (64, 32, 64), half, 32, "n-major", "sm_80"),
     "nvidia-int8-ragged": ("nvidia_gemms.Dense", (264, 136, 1328), int8, (128, 96), (2, 1)),
+    "nvidia-int8-pair": ("nvidia_gemms.Dense", (264, 72, 256), int8, (256, 64), (2, 1), True),
     "nvidia-bf16-pair": ("nvidia_gemms.Dense", (264, 72, 128), bfloat16, (256, 64), (2, 1), True),
     "nvidia-f16-pair-m128": ("nvidia_gemms.Dense", (136, 72, 128), half, (128, 64), (2, 1), True),
     "nvidia-mixed-int8": ("nvidia_gemms.MixedInput", (128, 128, 128), int8),

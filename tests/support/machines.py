@@ -37,12 +37,8 @@ class Machine(NamedTuple):
 
 
 def _gpu_backends():
-    capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else None
-    return [
-        "auto",
-        "mma",
-        *{(9, 0): ["wgmma"], (10, 0): ["tcgen05"], (11, 0): ["tcgen05"]}.get(capability, []),
-    ]
+    major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else None
+    return ["auto", "mma", *{9: ["wgmma"], 10: ["tcgen05"], 11: ["tcgen05"]}.get(major, [])]
 
 
 def _cases(machines):

@@ -18,7 +18,6 @@ from cute_lowbit.runtime.plan import Choice
 from cute_lowbit.sim.instructions import tcgen05_mma
 from cute_lowbit.sim.simulation import Simulation
 from tests.gemm.tcgen05.cases import BITNET, WIDE_BITNET
-from tests.support.machines import sampled
 
 KINDS = {
     "cluster split",
@@ -49,12 +48,10 @@ def test_a_layer_tries_every_kind_that_it_can_come_to():
         assert tried >= {(False, tile.abreast, True) for tile in chosen if tile.split_k == 1}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "target"),
-    sampled(
-        [*((name, "sm_100a") for name in registry.samples() if ":" not in name), ("bitnet", "sm_103a")],
-        lambda *case: False,
-    ),
+    [*((name, "sm_100a") for name in registry.samples() if ":" not in name), ("bitnet", "sm_103a")],
 )
 def test_each_trial_takes_the_path_that_it_names(name, target, monkeypatch):
     launches, execute = [], Simulation.execute

@@ -3,20 +3,22 @@
 import itertools
 
 import pytest
-import torch
 
 from cute_lowbit import bitlinear_fused_int8xint2, pack_int2, simulate
 from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.spec import UNIT_K
 from cute_lowbit.sim.simulation import SCHEDULES
-from tests.gemm.tcgen05.cases import BITNET, FORMATS, GPTQ, WIDE_BITNET, executed, simulating
+from tests.gemm.tcgen05.cases import BITNET, FORMATS, GPTQ, QTIP, WIDE_BITNET, executed, simulating
+from tests.sim import calibration
 from tests.support import bitnet, golden
 from tests.support.compare import assert_same_bits
 from tests.support.machines import sampled
 from tests.support.subjects import subject
 from tests.support.tiles import on_tile
 
-each_format = pytest.mark.parametrize("form", FORMATS, ids=str)
+each_format = pytest.mark.parametrize(
+    "form", sampled(zip(FORMATS), lambda form: form is not WIDE_BITNET), ids=str
+)
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
 
@@ -128,13 +130,24 @@ def test_laps_add_up(abreast, schedule):
 @pytest.mark.exhaustive
 def test_bitnet_in_fp16_is_exact_where_fp32_sums_are_not():
     """The sums climb past 2^24, take in odd terms there, and come down to where an output shows them."""
-    climb, k = 2**16 + 2**12, 2**17 + 2**13 + 2**10
-    a, w, s, ws = bitnet.problem(2, 16, k)
-    a[:, :climb], a[:, -climb:] = -128, -128
-    w[:, :climb], w[:, -climb:] = -2, 1
-    a, w = torch.cat([a, a[:, -climb:]], 1), torch.cat([w, w[:, -climb:]], 1)
-    a[:, climb : k - climb].clamp_(-1, 1)
+    climb, middle = 2**16 + 2**10, 2**10
+    a, w, s, ws = bitnet.problem(2, 16, 3 * climb + middle)
+    a[:, :climb], w[:, :climb] = -128, -2
+    a[:, climb : climb + middle].clamp_(-1, 1)
+    a[:, climb + middle :], w[:, climb + middle :] = -128, 1
     with simulating("sm_103a", sm_count=1) as run:
         got = bitlinear_fused_int8xint2(a, pack_int2(w), s, ws, backend="tcgen05")
     assert executed(run, "tcgen05.mma.cta_group::1.kind::f16") == a.shape[1] // 16
     assert_same_bits(got, bitnet.expected(a, w, s, ws))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", [BITNET, GPTQ, QTIP], ids=str)
+def test_pairs_use_only_opcodes_that_other_kernels_have_calibrated(form):
+    names = [name for name in calibration.CASES if name.startswith(("gluon", "cudnn")) or "pair" in name]
+    with simulating(form.target) as run:
+        form.check(33, 32, UNIT_K, "tcgen05", form.tile(192, abreast=4))
+    used = calibration.tcgen05_opcodes(run)
+    calibrated = set().union(*map(calibration.forms, names))
+    # NVIDIA's MMAs spell out this default.
+    assert used and used - {opcode.removesuffix(".collector::a::discard") for opcode in calibrated} == set()

@@ -26,12 +26,14 @@ from cute_lowbit.runtime.devices import SIMULATED, Device, Unavailable
 from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.plan import Choice
 from cute_lowbit.sim.instructions import tcgen05_mma
-from tests.gemm.tcgen05.cases import BITNET, FORMATS, GPTQ, executed, qtip_encoding
-from tests.support.machines import GPU_DEVICE, gpu_only
+from tests.gemm.tcgen05.cases import BITNET, FORMATS, GPTQ, WIDE_BITNET, executed, qtip_encoding
+from tests.support.machines import GPU_DEVICE, gpu_only, sampled
 from tests.support.tiles import encoding_of, products
 
 N, K = 96, 384
-each_format = pytest.mark.parametrize("form", FORMATS, ids=str)
+each_format = pytest.mark.parametrize(
+    "form", sampled(zip(FORMATS), lambda form: form is not WIDE_BITNET), ids=str
+)
 
 
 @pytest.fixture(autouse=True)

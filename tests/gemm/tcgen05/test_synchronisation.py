@@ -15,9 +15,11 @@ from cute_lowbit.gemm import select
 from cute_lowbit.gemm.arguments import Operands, Scales
 from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, GemmSpec
+from cute_lowbit.gemm.tcgen05 import widen
 from cute_lowbit.gemm.tcgen05.config import LANES, Tcgen05Tile
 from cute_lowbit.runtime.arguments import flatten
 from cute_lowbit.runtime.launch import entry_point
+from cute_lowbit.runtime.operation import operation
 from cute_lowbit.sim import SimulationError
 from cute_lowbit.sim.simulation import SCHEDULES
 from tests.gemm.tcgen05.cases import BITNET, COMPUTED_QTIP, GPTQ, QTIP, WIDE_BITNET, Format, simulating
@@ -48,8 +50,11 @@ class Kernel(NamedTuple):
     def tile(self):
         return Tcgen05Tile(64, 2, 1, 2, self.split, self.abreast, self.form is WIDE_BITNET, self.lap)
 
-    def launch(self, m, row_blocks, stages, dtype=None, cut=None):
-        """Captured on few SMs, with `stages` for each tile. The previous kernel may be using any tensor."""
+    def launch(self, m, row_blocks, stages, dtype=None, cut=None, static=False):
+        """Captured on few SMs, with `stages` for each tile.
+
+        The previous kernel may be using any tensor, bar weights and a table that are `static`.
+        """
         encoding, tile = self.form.encoding, self.tile
         n, units = (row_blocks - 1) * tile.features + tile.features - LANES + UNIT_ROWS, stages * tile.split_k
         x = torch.zeros(m, units * UNIT_K, dtype=tile.multiplied(encoding).operand)
@@ -57,7 +62,7 @@ class Kernel(NamedTuple):
         out = torch.empty(m, n, dtype=dtype or self.output_dtypes[0])
         table = torch.zeros(512, 2).half() if encoding.table_bytes else None
         scales = Scales(torch.ones(m), torch.ones(1), n) if encoding.is_integer else None
-        operands = Operands(x, weights, out, torch.zeros(n), table, scales, weights_static=False)
+        operands = Operands(x, weights, out, torch.zeros(n), table, scales, weights_static=static)
         sms = (cut.parts if cut else 1) * (5 if self.abreast == 4 else self.abreast)
         device, spec = self.form.device(sms), GemmSpec(encoding, n, x.shape[1])
         arguments = flatten(select.mainloop_of(tile).arguments(tile, device, spec, operands, cut))
@@ -68,7 +73,9 @@ class Kernel(NamedTuple):
         entry, _ = entry_point(select.recipe(encoding, tile), device)
         with simulating(self.form.target, sm_count=1) as run:
             entry(*held, None)
-        return replace(run.launches[0], unsettled=run.launches[0].tensors)
+        settled = [each.data_ptr() for each in (weights, table) if static and each is not None]
+        [launch] = run.launches
+        return replace(launch, unsettled=[each for each in launch.tensors if each.data_ptr() not in settled])
 
     @property
     def output_dtypes(self):
@@ -142,6 +149,8 @@ def test_deleting_any_wait_or_fence_is_caught(kernel):
     launches = [kernel.launch(32, row_blocks, stages, dtype) for dtype in kernel.output_dtypes]
     if kernel.split == 1:
         launches.append(kernel.launch(32, 1, 3, cut=Cut(3, 1)))
+    if kernel.form.encoding.table_bytes:
+        launches.append(kernel.launch(32, 1, 1, static=True))
     if kernel.lap:
         launches.append(kernel.launch(32, 1, 4))
     assert kernel.objection(launches) is None
@@ -177,3 +186,14 @@ def test_tensor_memory_is_taken_after_the_last_kernel_and_before_the_next(kernel
     order = re.findall(r"griddepcontrol\.\w+|tcgen05\.alloc", run)
     assert order == ["griddepcontrol.wait", "tcgen05.alloc", "griddepcontrol.launch_dependents"]
     assert ptx.count("launch_dependents") == 1
+
+
+def test_widening_is_exact_and_waits_for_its_codes():
+    codes = torch.arange(3 * 4112).remainder(257).to(torch.int8).view(3, -1)
+    with simulate("sm_103a") as run:
+        halves = operation()(lambda choice, x: widen.widened(x))("auto", codes)
+        assert torch.equal(halves, codes.view(3, -1, 8, 2).transpose(2, 3).reshape(3, -1).half())
+        launch = replace(run.launches[0], unsettled=[codes])
+        run.execute(launch)
+        with pytest.raises(SimulationError, match="dependent-launch"):
+            run.execute(replace(launch, ptx=launch.ptx.replace("griddepcontrol.wait;", "")))
