@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cute_lowbit.gemm.select import BACKENDS
+from cute_lowbit.gemm.spec import BLOCK_SCALED
 from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.measure.timing import Call, copies_needed
@@ -20,7 +21,8 @@ OURS = "cute_lowbit"
 PLAIN = f"{OURS}:plain"
 """The operation that another varies, timed in the same cell and so at the same clocks."""
 FLOOR = "floor"
-DSL_BACKENDS = BACKENDS
+# No timed operation has FP4 activations.
+DSL_BACKENDS = tuple(each for each in BACKENDS if each != BLOCK_SCALED)
 BACKENDS = ("wmma", *DSL_BACKENDS)
 
 MS = (1, 16, 64, 256, 1024, 4096)
