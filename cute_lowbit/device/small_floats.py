@@ -1,13 +1,15 @@
-"""E4M3 and E2M1 to pairs of 16-bit floats, with `cvt` where the target has it.
+"""E4M3 and E2M1 to pairs of 16-bit floats and from fp32, with `cvt` where the target has it.
 
 Elsewhere a number's bits are put at the low end of the wide exponent. That makes it too small by a power
 of two, and keeps its subnormal values exact, so long as no instruction flushes them.
 """
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Float16, Int32
+from cutlass import BFloat16, Float16, Float32, Int32
 from cutlass.cutlass_dsl import BaseDSL
 
 from cute_lowbit.device import dtypes, ptx
@@ -67,3 +69,16 @@ def from_e4m3(dtype: Any, word: Int32) -> list[Int32]:
         return _converted(dtype, "e4m3", word, 2)
     rest = _power_of_two(dtype, _EXPONENT_BIAS[dtype] - _E4M3_BIAS)
     return [dtypes.mul2(dtype, _placed(dtype, (word, word), b, b + 1, (4, 3)), rest) for b in (0, 2)]
+
+
+def to_e2m1(pairs: Sequence[Sequence[Float32]]) -> Int32:
+    """From sm_100: four pairs, rounded to the nearest finite codes. Whatever comes first lies lowest."""
+    each = " ".join(f"cvt.rn.satfinite.e2m1x2.f32 p{i}, ${2 * i + 2}, ${2 * i + 1};" for i in range(4))
+    packed = f"{{ .reg .b8 p0, p1, p2, p3; {each} mov.b32 $0, {{p0, p1, p2, p3}}; }}"
+    return ptx.emit(packed, [Int32], *chain(*pairs), pure=True)[0]
+
+
+def to_e4m3(low: Float32, high: Float32) -> Int32:
+    """From sm_89: two bytes, rounded likewise. NaN stays NaN."""
+    packed = "{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, $2, $1; cvt.u32.u16 $0, pair; }"
+    return ptx.emit(packed, [Int32], low, high, pure=True)[0]

@@ -59,8 +59,11 @@ class SmallFloats(Format):
         by_output = None if scales is None else Scales(None, scales, rows // len(scales))
         operands = Operands(plan.result, weights, out, bias, scales=by_output, after_pre_pass=after_pre_pass)
         sm = int(choice.for_kernels.target.removeprefix("sm_").removesuffix("a"))
-        plan += product(choice, self.encoding(x.dtype, sm), operands, self.random_units)
+        plan += self.on_kernels(choice, self.encoding(x.dtype, sm), operands, tensors)
         return plan + resized(out, self.n)
+
+    def on_kernels(self, choice: Choice, encoding: Encoding, operands: Operands, tensors: Tensors) -> Plan:
+        return product(choice, encoding, operands, self.random_units)
 
     def _reference(
         self, x: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None

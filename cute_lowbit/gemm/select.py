@@ -13,14 +13,16 @@ from cute_lowbit.gemm.mainloop import Mainloop
 from cute_lowbit.gemm.mma.mainloop import Mma
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05.mainloop import Tcgen05
+from cute_lowbit.gemm.tcgen05.scaled_mainloop import ScaledTcgen05
 from cute_lowbit.gemm.tiled_mma.mainloop import TiledMma
+from cute_lowbit.gemm.tiled_mma.scaled_mainloop import ScaledMma
 from cute_lowbit.gemm.wgmma.mainloop import Wgmma
 from cute_lowbit.runtime import devices, settings
 from cute_lowbit.runtime.devices import Device, Unavailable
 from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.recipe import Recipe
 
-MAINLOOPS: tuple[Mainloop, ...] = (Mma(), TiledMma(), Wgmma(), Tcgen05())
+MAINLOOPS: tuple[Mainloop, ...] = (Mma(), TiledMma(), Wgmma(), Tcgen05(), ScaledMma(), ScaledTcgen05())
 BACKENDS = tuple(dict.fromkeys(each.name for each in MAINLOOPS))
 devices.BACKENDS.extend(BACKENDS)
 BASELINE = "mma"
@@ -68,7 +70,7 @@ def choose(device: Device, backend: str, spec: GemmSpec, m: int) -> Any:
 
 
 def mainloop_of(tile: Any) -> Mainloop:
-    return next(each for each in MAINLOOPS if isinstance(tile, each.tile_type))
+    return next(each for each in MAINLOOPS if type(tile) is each.tile_type)
 
 
 def recipe(encoding: Encoding, tile: Any) -> Recipe:

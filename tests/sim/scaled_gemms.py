@@ -55,27 +55,32 @@ class Nvidia:
 
     def __init__(self, shape, block, tile, cluster=(1, 1), out=Float32):
         self.shape, self.block, self.out = shape, block, out
-        self.kernel = nvidia.PersistentDenseBlockScaledGemmKernel(block, tile, cluster)
+        self.kernel = self.make(block, tile, cluster)
+
+    def make(self, block, tile, cluster):
+        return nvidia.PersistentDenseBlockScaledGemmKernel(block, tile, cluster)
+
+    def call(self, pointers, k, stream):
+        layouts = (OperandMajorMode.K, OperandMajorMode.K, cutlass.tensor_utils.LayoutEnum.ROW_MAJOR)
+        self.kernel(*pointers, layouts, (*self.shape[:2], k, 1), nvidia_gemms.CLUSTERS, stream)
 
     @functools.cached_property
     def built(self):
         scale = Float8E4M3FN if self.block == 16 else Float8E8M0FNU
         types = (Float4E2M1FN, Float4E2M1FN, scale, scale, self.out)
-        layouts = (OperandMajorMode.K, OperandMajorMode.K, cutlass.tensor_utils.LayoutEnum.ROW_MAJOR)
 
         @cute.jit
         def host(a: Int64, b: Int64, sa: Int64, sb: Int64, c: Int64, k: cutlass.Int32, stream: cuda.CUstream):
-            pointers = list(map(_pointer, types, (a, b, sa, sb, c)))
-            self.kernel(*pointers, layouts, (*self.shape[:2], k, 1), nvidia_gemms.CLUSTERS, stream)
+            self.call(list(map(_pointer, types, (a, b, sa, sb, c))), k, stream)
 
         return nvidia_gemms.build(host, self.target, *[Int64(0)] * 5, cutlass.Int32(0))
 
     def run(self, simulation):
         m, n, k = self.shape
         (a, a_scales, left), (b, b_scales, right) = (operand(rows, k, self.block) for rows in (m, n))
-        c = torch.full((m, n), 12345.0)
+        c = torch.full((m, n), 12345.0, dtype=torch.float if self.out is Float32 else torch.bfloat16)
         simulation.launch(*self.built, [a, b, in_atoms(a_scales), in_atoms(b_scales), c, k, None])
-        return c.double(), left @ right.T
+        return c.double(), (left @ right.T).to(c.dtype).double()
 
 
 class Conversion:

@@ -13,7 +13,8 @@ from cute_lowbit.device import dtypes, memory, ptx, small_floats
 from cute_lowbit.device.dtypes import both
 from cute_lowbit.formats.fp4.layout import HALF_BYTES, Layout
 from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK
-from cute_lowbit.gemm.common.decoder import Decoder
+from cute_lowbit.gemm.common.decoder import Decoder, ScaledDecoder
+from cute_lowbit.gemm.spec import UNIT_ROWS
 
 _STEP_K, _READ_BYTES = 16, 16
 _WORD_OF_STEP = (0, 2, 1, 3, 4, 6, 5, 7)
@@ -23,6 +24,8 @@ _REBIAS = 127 - 15
 _LEAST_MXFP4_SCALE = 0x0040
 # Codes reach 6, so fp16 holds some weights whose scale it holds only when that is 2^3 times as large.
 _LIFT_OF_TRUE_CODES = 3
+# For `prmt`: the bytes of row g and of row g + 8 in two lanes' words, and what swaps those words.
+_ROW_SELECTORS, _OTHER_WORD = (0x6240, 0x7351), 0x4444
 
 
 class _Share(NamedTuple):
@@ -106,6 +109,31 @@ class LargeMxfp4Decoder(_Fp4Decoder):
     def _weights(self, codes: Int32, multipliers: list[Int32]) -> list[Int32]:
         factors = zip(small_floats.from_e2m1(BFloat16, codes), multipliers, strict=True)
         return [_narrowed(self.operand, dtypes.mul2(BFloat16, *each)) for each in factors]
+
+
+class CodesDecoder(ScaledDecoder):
+    """Gathers each row's codes from the fragments that they are stored as, in `layout.BYTE_ORDER`."""
+
+    def __init__(self, operand: Any, block: int) -> None:
+        super().__init__(operand)
+        self.layout = Layout(block)
+
+    def load(self, unit: Int32, lane: Int32, table: Int32) -> tuple[list, list[Int32]]:
+        # Rows g and g + 2 lie in the same banks, so one of them reads its two shares the other way round.
+        swaps = lane >> 3 & 1
+        shares = [unit + ((lane & 28 | (lane & 1) << 1 | swaps ^ i) << 4 | (lane & 2) << 2) for i in (0, 1)]
+        halves = (0, HALF_BYTES + self.layout.scale_bytes)
+        codes = [[ptx.load("shared", share + half, 2) for share in shares] for half in halves]
+        return codes, [Int32(selector) ^ swaps * _OTHER_WORD for selector in _ROW_SELECTORS]
+
+    def fragment(self, loaded: tuple[list, list[Int32]], step: int) -> list[Int32]:
+        codes, selectors = loaded
+        pairs = zip(*codes[step], strict=True)
+        return [ptx.compute("prmt.b32", Int32, *pair, selector) for pair in pairs for selector in selectors]
+
+    def scales(self, unit: Int32, row: Int32) -> list[Int32]:
+        size = self.layout.scale_bytes // UNIT_ROWS
+        return memory.read("shared", unit + HALF_BYTES + (2 * (row & 7) + (row >> 3)) * size, size)
 
 
 def _as_exponents(scales: Int32, half: int) -> Int32:

@@ -10,13 +10,19 @@ from cute_lowbit.formats import small_floats
 from cute_lowbit.formats.fp4 import activations, layout, numbers
 from cute_lowbit.formats.fp4.layout import Layout
 from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK, SCALE_DTYPES
-from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
+from cute_lowbit.gemm import select
+from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.plan import product
+from cute_lowbit.gemm.spec import BLOCK_SCALED, STREAMED_TOKENS, UNIT_ROWS, Encoding
 from cute_lowbit.layers.format import PackedWeights, Tensors, joined_biases, kernel_vector, pick
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan
 
 BLOCKS = {"nvfp4": NVFP4_BLOCK, "mxfp4": MXFP4_BLOCK}
 _MODES = ("exact", "fp4", "auto")
+# Beyond these, FP4 tensor cores take over. By the data sheets, 16-bit MMAs set the pace from about 80 tokens
+# on a B200 and 40 on an RTX 5090. "fp4" pays for a quantiser either way, and "auto" should gain clearly.
+_MOST_DECODED_TOKENS = {"fp4": STREAMED_TOKENS, "auto": 128}
 _SIGNS = 0x88
 # The bytes of scales from 1/4 to 2.
 _ORDINARY_SCALES = {NVFP4_BLOCK: (0x28, 0x41), MXFP4_BLOCK: (125, 129)}
@@ -59,7 +65,7 @@ class Fp4(small_floats.SmallFloats):
         by_output = None if global_scale is None else small_floats.kernel_scales(global_scale, rows)
         by_input = None if input_scale is None else small_floats.kernel_scales(input_scale.float(), 1)
         both = None
-        if activations == "fp4" and by_input is not None:
+        if activations != "exact" and by_input is not None:
             both = by_input * (1 if by_output is None else by_output.float())
         tensors = {"weights": weights, "output_scales": by_output, "input_scale": by_input}
         tensors |= {"w4a4_scales": both, "bias": kernel_vector(bias, rows), **muted}
@@ -109,12 +115,43 @@ class Fp4(small_floats.SmallFloats):
         return self.activations == "fp4" and self.input_shape is not None
 
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
-        if self.activations != "fp4":
+        is_native = self._takes_fp4_cores(choice, x)
+        if not is_native and self.activations != "fp4":
+            return self.product(choice, x, tensors)
+        if self.input_shape is not None:
+            tensors = {**tensors, "output_scales": tensors["w4a4_scales"]}
+        if is_native:
             return self.product(choice, x, tensors)
         plan = activations.plan(choice, x, tensors.get("input_scale"))
-        if self._scales_inputs:
-            tensors = {**tensors, "output_scales": tensors["w4a4_scales"]}
         return plan + self.product(choice, plan.result, tensors, after_pre_pass=True)
+
+    def on_kernels(self, choice: Choice, encoding: Encoding, operands: Operands, tensors: Tensors) -> Plan:
+        if not self._takes_fp4_cores(choice, operands.x):
+            return super().on_kernels(choice, encoding, operands, tensors)
+        plain = encoding._replace(scales_features=operands.scales is not None)
+        operands = operands._replace(table=tensors.get("input_scale"))
+        return product(
+            choice, layout.block_scaled(self.layout, plain), operands, self._random_units_and_scale
+        )
+
+    def _random_units_and_scale(self, n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, Any]:
+        return self.random_units(n, k, generator)[0], torch.ones(1)
+
+    def _takes_fp4_cores(self, choice: Choice, x: Buffer) -> bool:
+        device, lacks_scale = (
+            choice.for_kernels,
+            self.layout.block == NVFP4_BLOCK and self.input_shape is None,
+        )
+        if device is None or self.activations == "exact" or lacks_scale:
+            return False
+        backend = choice.backend if choice.tile is None else select.mainloop_of(choice.tile).name
+        if backend != "auto":
+            return backend == BLOCK_SCALED
+        encoding = layout.block_scaled(self.layout, self.encoding(x.dtype, sm=100))
+        able = any(
+            each.name == BLOCK_SCALED and not each.why_not(device, encoding) for each in select.MAINLOOPS
+        )
+        return able and x.shape[:-1].numel() > _MOST_DECODED_TOKENS[self.activations]
 
     def columns(self, tensors: Tensors, runs: Sequence[range]) -> PackedWeights:
         whole = self.export(tensors)

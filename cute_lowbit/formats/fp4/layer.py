@@ -15,7 +15,7 @@ class FP4Linear(small_floats.SmallFloatLinear):
     [N, K / 16] for NVFP4, or uint8 [N, K / 32] for MXFP4. `global_scale` has 1 or N values.
 
     With `activations="fp4"` the input is rounded to the same format first, NVFP4 in multiples of
-    `input_scale`. "exact" never does that, and "auto" only where it is faster, which so far is nowhere.
+    `input_scale`. "exact" never does that, and "auto" only on FP4 tensor cores, beyond 128 tokens.
     """
 
     __module__, _FORMAT = "cute_lowbit", Fp4

@@ -6,9 +6,9 @@ A unit holds, in this order:
 - its scales, as [g][row g or g + 8][block];
 - the codes of the other 64 inputs. A row's last unit goes without these if it has no such inputs.
 
-The same bytes can feed a block-scaled MMA, whose step is 64 inputs. Its lane `4g + t` reads the 8 bytes at
+The same bytes feed a block-scaled MMA, whose step is 64 inputs. Its lane `4g + t` reads the 8 bytes at
 `8 * (t // 2)` of lanes `4g + 2 * (t % 2)` and the next, and one `prmt` makes each register. That shuffles
-inputs only within a run of 16, which a quantiser of activations can do too. Scales are ready as they lie.
+inputs only within a run of 16, which the quantiser of activations does too. Scales are ready as they lie.
 """
 
 from typing import NamedTuple
@@ -17,11 +17,13 @@ import torch
 from torch.nn.functional import pad
 
 from cute_lowbit.formats.fp4.numbers import NVFP4_BLOCK
-from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
+from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, BlockScale, Encoding
 from cute_lowbit.runtime.hardware import ceil_div
 
 HALF_K = UNIT_K // 2
 HALF_BYTES = UNIT_ROWS * HALF_K // 2
+BYTE_ORDER = (0, 1, 4, 5, 2, 3, 6, 7)
+"""In which a block-scaled MMA meets the bytes of 16 inputs."""
 MOST_PLAIN_EXPONENT = 128
 """Up to this MXFP4 scale, a code needs one multiplication."""
 
@@ -55,6 +57,18 @@ def encoding(layout: Layout, operand: torch.dtype, converts: bool, scales_featur
         cost,
         extra_registers=8 * layout.large_scales,
         scales_features=scales_features,
+    )
+
+
+def block_scaled(layout: Layout, plain: Encoding) -> Encoding:
+    """For FP4 tensor cores, from the `encoding` of the same weights."""
+    scale = "ue4m3" if layout.block == NVFP4_BLOCK else "ue8m0"
+    return plain._replace(
+        decoder=f"{__package__}.decoder.CodesDecoder",
+        options=(("block", layout.block),),
+        decode_cost=8,
+        extra_registers=0,
+        block_scale=BlockScale(scale, layout.block, f"{__package__}.activations_kernel.QuantiseToFp4", plain),
     )
 
 

@@ -36,3 +36,14 @@ class Decoder(ABC):
     @abstractmethod
     def fragment(self, loaded: Any, step: int) -> list[Int32]:
         """Decode one step from what `load` returned, without reading the unit again."""
+
+
+class ScaledDecoder(Decoder):
+    """For a block-scaled MMA, which takes 4-bit codes as they are, 64 to a step.
+
+    Within a block the inputs may come in any order that the format's quantiser gives the activations too.
+    """
+
+    @abstractmethod
+    def scales(self, unit: Int32, row: Int32) -> list[Int32]:
+        """Read one row's scales, four to a word, the first in the lowest byte."""
