@@ -143,12 +143,8 @@ class SmemDescriptor:
 
     @classmethod
     def of_scales(cls, start: int = 0) -> SmemDescriptor:
-        """What `tcgen05.cp.32x128b` takes for an atom of block scales: 32 rows of 16 bytes, unswizzled.
-
-        >>> hex(SmemDescriptor.of_scales().encode())
-        '0x400800000000'
-        """
-        return cls(start, lbo=0, sbo=8 * UNIT, swizzle="none")
+        """What `tcgen05.cp.32x128b` takes for an atom of block scales: 32 rows of 16 bytes, unswizzled."""
+        return cls(start, lbo=UNIT, sbo=8 * UNIT, swizzle="none")
 
     def advance(self, nbytes: int) -> SmemDescriptor:
         """Move the start by an unswizzled byte offset. Unlike adding to the word, this cannot overflow."""

@@ -3,13 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from cute_lowbit.formats import registry
+from cute_lowbit.formats.fp4.format import Fp4
+from cute_lowbit.formats.fp4.numbers import NVFP4_BLOCK
 from cute_lowbit.gemm import select
 from cute_lowbit.gemm.first_use import Check, Trial
+from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.measure import supervisor, worker
 from cute_lowbit.runtime import workshop
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice
+from cute_lowbit.runtime.recipe import Recipe
 
 # Between them, these layers come to every kind: the first splits K, and the second has tiles for all SMs.
 _SHAPES = ((1024, 4096), (14336, 512))
@@ -29,9 +35,8 @@ class Job(NamedTuple):
 def jobs(samples: dict[str, str], device: Device) -> list[Job]:
     """For the operations that name these samples. Their kernels are compiled now, outside any limit."""
     found: dict[tuple, Job] = {}
-    recipes = []
-    for op, name, shape in ((*each, shape) for each in samples.items() for shape in _SHAPES):
-        weights = registry.random_layer(name, *shape)._packed
+    recipes: list[Recipe] = []
+    for op, weights in ((op, each) for op, name in samples.items() for each in _layers(name)):
         dtype = weights.format.ACTIVATIONS[0]
         plans = [weights.plan(Choice(device), m, dtype) for m in _TOKENS]
         for check in (plan.proviso.holds for plan in plans if plan.proviso):
@@ -42,6 +47,17 @@ def jobs(samples: dict[str, str], device: Device) -> list[Job]:
                     recipes += weights.plan(choice, job.trial.shape[0], dtype).recipes
     workshop.compile_all(recipes, device)
     return list(found.values())
+
+
+def _layers(name: str) -> Iterator[PackedWeights]:
+    """FP4 weights have other kernels where the activations are FP4 too."""
+    for shape in _SHAPES:
+        yield (weights := registry.random_layer(name, *shape)._packed)
+        if isinstance(weights.format, Fp4):
+            input_scale = torch.ones(1) if weights.format.layout.block == NVFP4_BLOCK else None
+            yield Fp4.pack(
+                **weights.format.export(weights.tensors), input_scale=input_scale, activations="fp4"
+            )
 
 
 def faults(pending: Sequence[Job], limit_s: float) -> Iterator[tuple[Job, str]]:

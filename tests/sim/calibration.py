@@ -103,7 +103,9 @@ def is_of_blackwell(opcode):
 
 
 def tcgen05_opcodes(simulation):
-    return {opcode for opcode in simulation.instructions if is_of_blackwell(opcode)}
+    """Without the modifier that only spells out the default."""
+    opcodes = filter(is_of_blackwell, simulation.instructions)
+    return {opcode.removesuffix(".collector::a::discard") for opcode in opcodes}
 
 
 @functools.cache

@@ -25,7 +25,6 @@ from cute_lowbit.gemm.tcgen05.scaled_mainloop import ScaledTcgen05Tile
 from cute_lowbit.runtime.hardware import WARP
 from descriptors import InstrDescriptor, SmemDescriptor, Tile, make_smem_desc_start_addr
 
-_KINDS = {"ue4m3": "mxf4nvf4", "ue8m0": "mxf4"}
 _WARP_ROW_TILES = WARP // UNIT_ROWS
 
 
@@ -38,7 +37,7 @@ class ScaledTcgen05Gemm(Tcgen05Gemm):
         self.image, (scale, block, *_) = self.images.image, scaling(encoding)
         self.weight_scales, self.x_scales = tile.scale_columns(encoding)
         self.instruction = InstrDescriptor(
-            _KINDS[scale],
+            "mxf4nvf4",
             "e2m1",
             "e2m1",
             m=LANES * tile.group,

@@ -24,10 +24,6 @@ from cute_lowbit.runtime.hardware import WARP, WARPGROUP
 
 # Only a whole warpgroup can give up registers, so two of the producers' warps have no other job.
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
-_SCALINGS = {
-    "ue4m3": "kind::mxf4nvf4.block_scale.scale_vec::4X",
-    "ue8m0": "kind::mxf4.block_scale.scale_vec::2X",
-}
 
 
 class ScaledMmaGemm(Gemm):
@@ -38,8 +34,9 @@ class ScaledMmaGemm(Gemm):
         self.tma, self.epilogue = ImageProducer(self), WarpgroupEpilogue(self, batches=tile.row_tiles)
         self.consumers = 4 * tile.warpgroups
         self.threads = WARPGROUP * (tile.warpgroups + 1)
-        scale = scaling(encoding).scale
-        self.opcode = f"mma.sync.aligned.m16n8k64.row.col.{_SCALINGS[scale]}.f32.e2m1.e2m1.f32.{scale}"
+        scale, block, *_ = scaling(encoding)
+        kind = f"kind::mxf4nvf4.block_scale.scale_vec::{STEP_K // block}X"
+        self.opcode = f"mma.sync.aligned.m16n8k64.row.col.{kind}.f32.e2m1.e2m1.f32.{scale}"
 
     def describe(self, problem: Problem) -> tuple[Maps]:
         return (self.tma.describe(problem),)

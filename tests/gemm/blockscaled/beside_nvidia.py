@@ -116,14 +116,18 @@ def nvidias(kernel):
     )
 
 
+def _shown(value):
+    return f"{value:.2f}" if value < 10 and value % 1 else f"{value:.0f}"
+
+
 def main(checkout=None):
-    # NVIDIA's tile of 256 tokens never ends in the simulator: one lane of a warp arrives where 32 are awaited.
+    # NVIDIA's tile of 256 tokens never ends in the simulator: a lane arrives where 32 are awaited.
     shapes = [("sm_100a", *each) for each in ((128, 1), (128, 2), (192, 2), (192, 4))]
     if checkout:
         sys.path.append(str(Path(checkout, _EXAMPLE)))
         shapes.append(("sm_120a", 128, 1))
     for kernel in (Kernel(name, *shape) for shape in shapes for name in BLOCK):
-        cells = [f"{a:.4g} / {b:.4g}" for a, b in zip(ours(kernel), nvidias(kernel), strict=True)]
+        cells = [" / ".join(map(_shown, pair)) for pair in zip(ours(kernel), nvidias(kernel), strict=True)]
         tile = f"{kernel.tile.features} x {kernel.tokens}"
         print("|", " | ".join([kernel.target, tile, kernel.name.upper(), *cells]), "|", flush=True)
 

@@ -57,9 +57,13 @@ class Kernel(NamedTuple):
     def blocks(self):
         return getattr(self.tile, "abreast", 1)
 
+    def sms(self, workers):
+        """Clusters of four are planned with a ninth of the SMs left over."""
+        return workers * self.blocks * 9 // 8 if self.blocks == 4 else workers * self.blocks
+
     def check(self, m, n, k, workers=1, cut=None, dtype=torch.bfloat16):
         product = Product(self.name, m, n, k, dtype)
-        product.check(on_tile(product.layer()._packed, product.x, self.tile, workers * self.blocks, cut))
+        product.check(on_tile(product.layer()._packed, product.x, self.tile, self.sms(workers), cut))
 
 
 KERNELS = [
