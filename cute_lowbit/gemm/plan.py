@@ -5,7 +5,7 @@ from dataclasses import replace
 from cute_lowbit.gemm import first_use, select
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.mma.config import MmaTile
-from cute_lowbit.gemm.spec import BLOCK_SCALED, Encoding, GemmSpec
+from cute_lowbit.gemm.spec import Encoding, GemmSpec
 from cute_lowbit.ops.gather import gather
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.hardware import ceil_div
@@ -31,8 +31,7 @@ def product(
 
     `sample` is for the check of a mainloop that has not run on hardware. Without one, there is no check.
     """
-    device, m = choice.device, operands.m
-    backend = BLOCK_SCALED if encoding.block_scale else choice.backend
+    device, backend, m = choice.device, choice.backend, operands.m
     assert device is not None
     spec = GemmSpec(encoding, operands.out.shape[-1], (operands.x if x_map is None else x_map).shape[-1])
     menu, plan = select.menu(device, backend, spec), Plan()
@@ -52,7 +51,7 @@ def product(
         plan += select.mainloop_of(tile).plan(tile, device, spec, operands, choice.cut)
     # Even if this M does not use it: a graph of more tokens may be captured after a warm-up with one.
     unproven = [tile for tile in menu if not select.mainloop_of(tile).is_proven]
-    if unproven and sample and choice.backend == "auto" and choice.tile is None:
+    if unproven and sample and backend == "auto" and choice.tile is None:
         holds = first_use.Check(device, spec, unproven, sample)
         plan = replace(plan, proviso=Proviso(holds, select.BASELINE))
     return replace(plan, menu=menu)

@@ -11,7 +11,7 @@ from typing import Any
 from cute_lowbit.gemm import tuning
 from cute_lowbit.gemm.mainloop import Mainloop
 from cute_lowbit.gemm.mma.mainloop import Mma
-from cute_lowbit.gemm.spec import STREAMED_TOKENS, Encoding, GemmSpec
+from cute_lowbit.gemm.spec import BLOCK_SCALED, STREAMED_TOKENS, Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05.mainloop import Tcgen05
 from cute_lowbit.gemm.tcgen05.scaled_mainloop import ScaledTcgen05
 from cute_lowbit.gemm.tiled_mma.mainloop import TiledMma
@@ -37,6 +37,7 @@ _LEAST_GAIN = 1.02
 def mainloops(device: Device, backend: str, encoding: Encoding) -> list[Mainloop]:
     """Those that a backend may use. One that was asked for by name has to be able to."""
     devices.check_target(device)
+    backend = BLOCK_SCALED if encoding.block_scale else backend
     named = [each for each in MAINLOOPS if backend in ("auto", each.name)]
     if not named:
         raise Unavailable(f"backend {backend!r} multiplies only BitNet weights, on a real GPU")
