@@ -90,7 +90,7 @@ def test_one_cluster_of_pairs_takes_many_ragged_tiles(form, abreast, schedule):
     tile = form.tile(192, abreast=abreast)
     with simulating(form.target, schedule, sm_count=abreast) as run:
         form.check(
-            tile.tokens + 37, 2 * tile.features + 32, 3 * UNIT_K - 32 * form.has_ragged_k, "tcgen05", tile
+            tile.tokens + 37, 9 * tile.features // 4, 3 * UNIT_K - 32 * form.has_ragged_k, "tcgen05", tile
         )
     assert run.launches[-1].grid == run.launches[-1].cluster == (abreast, 1, 1)
     assert executed(run, "tcgen05.mma.cta_group::2") == executed(run, "tcgen05.mma")
