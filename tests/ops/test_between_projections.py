@@ -1,31 +1,12 @@
 """The decode loop's kernels, against float64."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 
 from cute_lowbit.ops.attention import attend
 from cute_lowbit.ops.norm_act import norm_act
+from tests.ops.common import assert_near, by_kernel, normalised
 from tests.support.machines import ONE_OF_EACH, on
-
-
-@contextmanager
-def by_kernel(machine, **options):
-    with machine.running(**options) as simulation:
-        yield
-    assert simulation is None or simulation.instructions
-
-
-def assert_near(got, want, roundings):
-    """Within that many roundings of the largest value in each row."""
-    bound = roundings * torch.finfo(got.dtype).eps / 2 * want.abs().amax(dim=-1, keepdim=True)
-    assert got.shape == want.shape
-    assert ((got.cpu().double() - want).abs() <= bound).all()
-
-
-def normalised(x, weight, eps):
-    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * weight.double()
 
 
 @on(ONE_OF_EACH)
