@@ -10,8 +10,8 @@ import torch
 
 import cute_lowbit
 from cute_lowbit import cli
+from cute_lowbit.cli import prebuild
 from cute_lowbit.formats.bitnet import layout
-from cute_lowbit.generation import prebuild
 from cute_lowbit.measure import catalogue, check
 from cute_lowbit.runtime import toolchain
 from cute_lowbit.runtime.devices import Device

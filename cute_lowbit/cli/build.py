@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     sm_counts = args.sm_count or [TARGETS[args.target].usual_sm_count]
     if min(sm_counts) < 1:
         raise ValueError(f"--sm-count has {min(sm_counts)}; wanted at least 1")
-    from cute_lowbit.generation import prebuild
+    from cute_lowbit.cli import prebuild
 
     prebuild.build_all(args, shapes, sm_counts)
     counts = " or ".join(map(str, sm_counts))

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     from cute_lowbit import checkpoints
 
     checkpoints.require_extra()
-    from cute_lowbit.generation import answer
+    from cute_lowbit.cli import answer
 
     answer.print_answer(args)
     return 0

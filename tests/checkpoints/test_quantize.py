@@ -7,7 +7,7 @@ import torch
 
 from cute_lowbit import FP4Linear, GPTQLinear, cli, from_pretrained
 from cute_lowbit.checkpoints.files import Tensors
-from cute_lowbit.generation import answer
+from cute_lowbit.cli import answer
 from tests.checkpoints import made
 from tests.checkpoints.made import Q_PROJ, error, logits
 from tests.checkpoints.made_floats import fp4_values, settings_in

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cute_lowbit import GPTQLinear, cli, simulate
+from cute_lowbit.cli import prebuild
 from cute_lowbit.formats import registry
 from cute_lowbit.formats.gptq import layout
 from cute_lowbit.formats.gptq.format import Gptq
@@ -14,7 +15,6 @@ from cute_lowbit.gemm import first_use, select
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import GemmSpec
-from cute_lowbit.generation import prebuild
 from cute_lowbit.measure import catalogue, kinds
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.operation import operation

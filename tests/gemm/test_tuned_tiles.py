@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from cute_lowbit import cli, simulate
+from cute_lowbit.cli import prebuild
 from cute_lowbit.formats import registry
 from cute_lowbit.formats.bitnet import layout
 from cute_lowbit.gemm import select, tuning
 from cute_lowbit.gemm.spec import GemmSpec
-from cute_lowbit.generation import prebuild
 from cute_lowbit.layers.warm_up import warm_up
 from cute_lowbit.runtime import launch, workshop
 from cute_lowbit.runtime.devices import Device

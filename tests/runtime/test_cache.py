@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from cute_lowbit import BitLinear, cli
+from cute_lowbit.cli import prebuild
 from cute_lowbit.formats.bitnet import layout
 from cute_lowbit.gemm import select
 from cute_lowbit.gemm.spec import GemmSpec
-from cute_lowbit.generation import prebuild
 from cute_lowbit.runtime import cache, devices, launch, recipe, toolchain, trust
 from cute_lowbit.runtime.devices import SIMULATED, Device, Unavailable
 from cute_lowbit.runtime.plan import Choice
