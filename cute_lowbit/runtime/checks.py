@@ -26,6 +26,13 @@ def tensor(
         raise ValueError(f"{name} has shape {list(value.shape)}; wanted {dims} dimension{'s' * (dims != 1)}")
 
 
+def exactly(name: str, value: torch.Tensor | None, dtypes: Sequence[torch.dtype], *shape: int) -> None:
+    if value is not None:
+        tensor(name, value, dtypes)
+        if value.shape != shape:
+            raise ValueError(f"{name} has shape {list(value.shape)}; wanted {list(shape)}")
+
+
 def float_vector(name: str, value: torch.Tensor, length: int) -> None:
     """One value per feature, in any float dtype."""
     tensor(name, value, (*FLOATS, torch.float64))
