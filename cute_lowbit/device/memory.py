@@ -5,9 +5,9 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Float32, Int32, Int64
 
-from cute_lowbit.device import ptx
+from cute_lowbit.device import dtypes, ptx
 
 WIDEST = 16
 
@@ -18,6 +18,14 @@ def read(space: str, address: Any, size: int, when: Boolean | None = None) -> li
         return [ptx.load_narrow(space, address, 8 * size, when)]
     starts, count = range(0, size, WIDEST), min(size, WIDEST) // 4
     return [word for start in starts for word in ptx.load(space, address + start, count, when=when)]
+
+
+def read_floats(
+    dtype: Any, vector: Int64, first: Int32, count: int, when: Boolean | None = None
+) -> list[Float32]:
+    """Of a vector in global memory, from its value `first` on."""
+    size = dtype.width // 8
+    return dtypes.to_floats(dtype, read("global", vector + Int64(first * size), count * size, when))[:count]
 
 
 def write(space: str, address: Any, words: Sequence[Any], size: int, when: Boolean | None = None) -> None:

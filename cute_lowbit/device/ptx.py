@@ -131,9 +131,15 @@ def store_narrow(space: str, address: Any, word: Int32, width: int, when: Boolea
     emit(f"st.{space}.u{width} [$0], $1", [], address, word, when=when)
 
 
-def load_matrices(address: Int32) -> list[Int32]:
+def load_matrices(address: Int32, transposed: bool = False) -> list[Int32]:
     """Four matrices of 8 rows x 16 bytes; lane i gives the address of row i % 8 of matrix i // 8."""
-    return emit("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4]", [Int32] * 4, address)
+    opcode = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    return emit(f"{opcode} {registers(0, 4)}, [$4]", [Int32] * 4, address)
+
+
+def transpose(word: Int32) -> Int32:
+    """Of the 8 x 8 matrix of 16-bit values that a warp holds, a word to a lane."""
+    return emit("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1", [Int32], word)[0]
 
 
 def store_matrices_transposed(address: Int32, words: Sequence[Int32]) -> None:
@@ -181,3 +187,21 @@ def funnel(high: Int32, low: Int32, count: Int32 | int) -> Int32:
 
 def exp2(value: Float32) -> Float32:
     return compute("ex2.approx.ftz.f32", Float32, value)
+
+
+def select(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
+    """Between words, without a branch. It has the type of `chosen`."""
+    return compute("selp.b32", type(chosen), chosen, type(chosen)(otherwise), Boolean(condition))
+
+
+def larger(first: Float32, second: Float32) -> Float32:
+    """It passes over a NaN."""
+    return compute("max.f32", Float32, first, second)
+
+
+def rsqrt(value: Float32) -> Float32:
+    return compute("rsqrt.approx.f32", Float32, value)
+
+
+def reciprocal(value: Float32) -> Float32:
+    return compute("rcp.approx.ftz.f32", Float32, value)

@@ -13,33 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cute_lowbit.ops.attention_config import Arguments, Heads, Tile, tile_for
 from cute_lowbit.ops.attention_prompt import attend_to_prompt, is_seen, placed, prepare
-from cute_lowbit.runtime import settings
-from cute_lowbit.runtime.arguments import Float, Int, Pointer
+from cute_lowbit.runtime import checks, settings
 from cute_lowbit.runtime.operation import operation
-from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call, launch
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, launch
 from cute_lowbit.runtime.recipe import Recipe
 
 __all__ = ["Traits", "attend", "attend_to_prompt"]
-
-_HEAD_WIDTHS = (16, 32, 64, 128, 256)
-_SPLITS = 8
-
-
-class Arguments(NamedTuple):
-    qkv: Pointer
-    cos: Pointer
-    sin: Pointer
-    position: Pointer
-    cache: Pointer
-    records: Pointer
-    out: Pointer
-    batch: Int
-    heads: Int
-    key_heads: Int
-    capacity: Int
-    scale: Float
-    pdl: Int
 
 
 class Traits(NamedTuple):
@@ -68,7 +49,7 @@ def _reference(
     *given: Any,
 ) -> Tensor:
     traits, key_heads = Traits(*given), cache.shape[1] // 2
-    rows = position if starts is None else position - starts[:, None]
+    rows = position if starts is None else (position - starts[:, None]).clamp(min=0)
     prepare(qkv, key_heads, cos[rows], sin[rows], (traits.q_gain, traits.k_gain), traits.eps)
     cache.index_copy_(2, position, qkv[:, :, -2 * key_heads :].transpose(1, 2))
     # The queries of one key head pass for its tokens, so the cache needs no repeating.
@@ -106,16 +87,55 @@ def attend(
     to any argument but `qkv`. They are then read while the kernel before this one is still running.
     """
     batch, key_heads, capacity, width = len(cache), cache.shape[1] // 2, *cache.shape[2:]
-    heads, device = qkv.shape[2] - 2 * key_heads, choice.for_kernels
-    out = qkv.new_empty((batch, 1, heads * width))
+    query_heads, device = qkv.shape[2] - 2 * key_heads, choice.for_kernels
     traits = Traits(window, sinks, q_gain, k_gain, eps, places)
-    is_plain = cos.shape[1] == width and all(
-        x is None for x in (starts, window, sinks, q_gain, k_gain, places)
-    )
-    if device is None or qkv.itemsize != 2 or width not in _HEAD_WIDTHS or not is_plain:
+    _check(qkv, cache, cos, sin, position, starts, traits)
+    out = qkv.new_empty((batch, 1, query_heads * width))
+    # An MMA has eight columns. A larger group takes several blocks, which share their reads in L2.
+    group = max(size for size in range(1, 9) if query_heads // key_heads % size == 0)
+    gain_dtype, sink_dtype = (None if each is None else each.dtype for each in (q_gain, sinks))
+    heads = Heads(qkv.dtype, width, cos.shape[1], group, gain_dtype, sink_dtype, places is not None)
+    if device is None or not heads.has_kernel:
         return call(_reference, (qkv, cache, cos, sin, scale, position, starts, *traits), out)
-    splits = _SPLITS if batch * heads < device.sm_count else 1
-    records = qkv.new_empty((batch * heads * splits, width + 4), dtype=torch.float32)
-    sizes = (batch, heads, key_heads, capacity)
-    arguments = Arguments(qkv, cos, sin, position, cache, records, out, *sizes, scale, settings.switches.pdl)
-    return launch(Recipe(f"{__name__}_kernel.DecodeAttention", (qkv.dtype, width, splits)), arguments, out)
+
+    tile = choice.tile if isinstance(choice.tile, Tile) else tile_for(heads, device)
+    rows, reach = batch * query_heads // group, min(window or capacity, capacity)
+    splits = tile.splits(rows, reach, device.sm_count)
+    tickets = buffer(rows, dtype=torch.int64) if splits > 1 else None
+    records = buffer(rows, splits, group * heads.record_bytes, dtype=torch.uint8) if splits > 1 else None
+    tensors = (qkv, cache, cos, sin, position, starts, sinks, q_gain, k_gain, places, tickets, records, out)
+    blocks = max(rows * splits, device.sm_count if tile.linger_ns else 0)
+    sizes = (query_heads, key_heads, capacity, reach, rows, splits, blocks, tile.alone, tile.linger_ns)
+    arguments = Arguments(*tensors, *sizes, scale * math.log2(math.e), eps, settled, settings.switches.pdl)
+    recipe = Recipe(f"{__name__}_kernel.DecodeAttention", (heads, tile.warps, tile.slots))
+    return launch(recipe, arguments, out)
+
+
+def _check(
+    qkv: Buffer,
+    cache: Buffer,
+    cos: Buffer,
+    sin: Buffer,
+    position: Buffer,
+    starts: Buffer | None,
+    traits: Traits,
+) -> None:
+    """The kernel sees only addresses."""
+    batch, cached_heads, capacity, width = cache.shape
+    heads, own, floats = qkv.shape[2] - cached_heads, [qkv.dtype], [qkv.dtype, torch.float32]
+    if cached_heads % 2 or heads <= 0 or 2 * heads % cached_heads:
+        raise ValueError(f"qkv has {qkv.shape[2]} heads, which does not suit a cache of {cached_heads}")
+    if (traits.q_gain is None) != (traits.k_gain is None):
+        raise ValueError("only one of q_gain and k_gain is given; wanted both or neither")
+    if traits.window is not None:
+        checks.integer("window", traits.window, 1)
+    table = (max(capacity, len(cos)), min(width, cos.shape[-1]))
+    checks.exactly("qkv", qkv, [cache.dtype], batch, 1, heads + cached_heads, width)
+    checks.exactly("cos", cos, own, *table)
+    checks.exactly("sin", sin, own, *table)
+    checks.exactly("position", position, [torch.int64], 1)
+    checks.exactly("starts", starts, [torch.int32], batch)
+    checks.exactly("sinks", traits.sinks, floats, heads)
+    checks.exactly("q_gain", traits.q_gain, floats, width)
+    checks.exactly("k_gain", traits.k_gain, floats if traits.q_gain is None else [traits.q_gain.dtype], width)
+    checks.exactly("places", traits.places, [torch.int32], heads * width)

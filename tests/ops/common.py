@@ -1,15 +1,31 @@
 """What the tests of the decode loop's kernels share."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from cute_lowbit.runtime.devices import device_for
+from cute_lowbit.runtime.plan import Choice
+
 
 @contextmanager
-def by_kernel(machine, **options):
+def by_kernel(machine, changing=None, **options):
+    """The simulator stops a kernel that touches one of the tensors `changing` before its wait."""
     with machine.running(**options) as simulation:
+        if simulation and changing and machine.target != "sm_80":
+            execute = simulation.execute
+            simulation.execute = lambda launch: execute(
+                replace(launch, unsettled=[each for each in changing if torch.is_tensor(each)])
+            )
         yield
     assert simulation is None or simulation.instructions
+
+
+def run(operation, tile, *given):
+    if tile is None:
+        return operation("auto", *given)
+    return operation.run_as(Choice(device_for(given[0], "auto"), tile=tile), *given)
 
 
 def assert_near(got, want, roundings):

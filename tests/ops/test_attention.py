@@ -8,7 +8,11 @@ import torch
 
 from cute_lowbit.ops import attention_prompt
 from cute_lowbit.ops.attention import Traits, attend, attend_to_prompt
-from tests.ops.common import assert_near
+from cute_lowbit.ops.attention_config import Tile
+from cute_lowbit.sim.simulation import SCHEDULES
+from tests.ops.common import assert_near, by_kernel, run
+from tests.support.compare import assert_same_bits
+from tests.support.machines import ONE_OF_EACH, Machine, on, sampled
 
 SCALE, EPS = 0.2, 0.05
 
@@ -94,3 +98,61 @@ def test_prompt_then_one_token(case, pieces, monkeypatch):
         want = [layer.answer(qkv[row, slot], exact[row], slot, start) for slot in range(start, 21)]
         assert_near(got[row, start:], torch.stack(want), 16 if case.dtype == torch.float32 else 8)
         assert_near(cache[row, :, start:21], exact[row, :, start:21], 4)
+
+
+def one_token(machine, case, position, capacity=None, tile=None, settled=True, **options):
+    """Checks the result and the cache, and gives the result. What a row should not see is NaN."""
+    layer = Layer(case, capacity := capacity or position + 1)
+    qkv = layer.random(1)
+    cache = torch.full((len(qkv), 2 * case.key_heads, capacity, case.width), math.nan, dtype=case.dtype)
+    for row, start in zip(cache, case.starts, strict=True):
+        row[:, max(start, position + 1 - (case.window or capacity)) : position].normal_()
+    exact = cache.double()
+    want = torch.stack([layer.answer(qkv[i, 0], exact[i], position, at) for i, at in enumerate(case.starts)])
+
+    given = (qkv, cache, *layer.tables, SCALE, torch.tensor([position]), layer.starts, *layer.traits, settled)
+    given = [machine.put(each.clone()) if isinstance(each, torch.Tensor) else each for each in given]
+    with by_kernel(machine, changing=given[:1] if settled else given, **options):
+        got = run(attend, tile, *given)
+    assert_near(got.view(len(qkv), case.heads, -1), want.view(len(qkv), case.heads, -1), 8)
+    assert_near(given[1][:, :, position], exact[:, :, position], 4)
+    cache[:, :, position] = given[1][:, :, position]
+    assert_same_bits(given[1], cache)
+    return got
+
+
+LLAMA = Case(torch.float16, 128, 4, 1)
+MODELS = {
+    "llama": LLAMA,
+    "qwen3": Case(width=128, heads=16, key_heads=1, vectors=torch.bfloat16, permutes=True),
+    "gemma3": Case(width=256, heads=2, key_heads=1, window=37, vectors=torch.float32, starts=(70, 3)),
+    "phi3": Case(torch.float16, 96, 2, 2, rotated=48, starts=(5, 75)),
+    "gpt_oss": Case(heads=8, key_heads=1, window=64, vectors=torch.bfloat16),
+    "odd": Case(width=80, heads=14, key_heads=2, rotated=32, permutes=True),
+    "wide": Case(torch.float16, 256, 8, 1, vectors=torch.float16, permutes=True),
+    "narrow": Case(width=16),
+}
+
+
+@on(ONE_OF_EACH)
+@pytest.mark.parametrize("name", sampled([(name,) for name in MODELS], lambda name: name != "wide"))
+def test_one_token(machine, name):
+    one_token(machine, MODELS[name], 75, 90, sm_count=3)
+
+
+@on(ONE_OF_EACH)
+@pytest.mark.parametrize("position", [0, 15, 16, 319, 320, 700])
+def test_one_plan_serves_every_length(machine, position):
+    one_token(machine, MODELS["narrow"], position, 701, settled=position % 2 == 0, sm_count=8)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_splits_give_the_same_bits_whichever_is_last(target):
+    """One row has more splits than are merged at a time, and the other has two."""
+    case, tile, results = Case(width=16, heads=3, key_heads=1, starts=(1, 590)), Tile(2, 3, alone=32), []
+    for schedule in SCHEDULES:
+        torch.manual_seed(0)
+        results.append(
+            one_token(Machine(target, "auto"), case, 630, None, tile, schedule=schedule, sm_count=40)
+        )
+        assert_same_bits(results[-1], results[0])

@@ -1,9 +1,8 @@
-"""The decode loop's kernels, against float64."""
+"""The norm and gate kernels, against float64."""
 
 import pytest
 import torch
 
-from cute_lowbit.ops.attention import attend
 from cute_lowbit.ops.norm_act import norm_act
 from tests.ops.common import assert_near, by_kernel, normalised
 from tests.support.machines import ONE_OF_EACH, on
@@ -38,37 +37,3 @@ def test_gate(machine, activation, dtype):
         assert_near(got, normalised(gates.clamp(min=0) ** 2 * up, weight, 1e-5), 4)
     else:
         assert_near(got, gates / (1 + (-gates).exp()) * up, 2)
-
-
-@on(ONE_OF_EACH)
-@pytest.mark.parametrize(
-    ("dtype", "width", "batch", "position", "sm_count"),
-    [(torch.float16, 16, 1, 0, 132), (torch.float16, 16, 1, 530, 132), (torch.bfloat16, 128, 2, 70, 1)],
-    ids=str,
-)
-def test_attention(machine, dtype, width, batch, position, sm_count):
-    heads, key_heads, capacity = 4, 2, position + 2
-    if machine.target == "cuda" and sm_count == 1:
-        batch = 64  # Enough to fill the GPU without splitting the positions.
-    qkv = torch.randn(batch, 1, heads + 2 * key_heads, width).to(dtype)
-    cache = torch.randn(batch, 2 * key_heads, capacity, width).to(dtype)
-    angles = torch.randn(capacity, width // 2)
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-
-    first, second = qkv[:, 0].double().chunk(2, dim=-1)
-    turned = torch.complex(first, second) * torch.complex(cos[position].double(), sin[position].double())
-    turned = torch.cat([turned.real, turned.imag], dim=-1)
-    filled = cache.double()
-    filled[:, :, position] = torch.cat([turned[:, heads:-key_heads], qkv[:, 0, -key_heads:]], dim=1)
-    keys, values = (t.repeat_interleave(2, dim=1) for t in filled[:, :, : position + 1].chunk(2, dim=1))
-    weights = (torch.einsum("bhd,bhpd->bhp", turned[:, :heads], keys) * 0.3).softmax(dim=-1)
-    want = torch.einsum("bhp,bhpd->bhd", weights, values).view(batch, 1, -1)
-
-    tables = machine.put(torch.cat([cos, cos], dim=1), torch.cat([-sin, sin], dim=1))
-    given, held, at = machine.put(qkv.clone(), cache.clone(), torch.tensor([position]))
-    with by_kernel(machine, sm_count=sm_count):
-        got = attend("auto", given, held, *tables, 0.3, at)
-    assert_near(got, want, 8)
-    assert_near(held[:, :, position], filled[:, :, position], 3)
-    others = torch.arange(capacity) != position
-    assert held.cpu()[:, :, others].equal(cache[:, :, others])

@@ -1,0 +1,40 @@
+"""How blocks meet without waiting: each leaves its results in scratch, and the last to do so goes on.
+
+Nothing clears scratch. So a ticket of 8 bytes counts only while its upper 56 bits hold a mark that is NaN in
+every float type. The first to find the mark missing puts it there, and the last wipes it out.
+"""
+
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, Int64
+
+from cute_lowbit.device import ptx
+
+MARK = 0x7FF9_FFA7_7FD3_FF00
+
+
+class Ticket(NamedTuple):
+    """For up to 255 blocks. One thread of each `leads`."""
+
+    address: Int64
+    leads: Boolean
+    seen: Int64
+
+    @staticmethod
+    def look_at(address: Int64, leads: Boolean) -> "Ticket":
+        """Any time after the dependent launch's wait. Early, its latency is hidden."""
+        [seen] = ptx.emit("ld.relaxed.gpu.global.b64 $0, [$1]", [Int64], address, when=leads)
+        return Ticket(address, leads, seen)
+
+    def is_last(self, blocks: Int32 | int, threads: int) -> Boolean:
+        """By a whole block, after its stores. The last may load the others' from "global.cg"."""
+        address, leads, seen = self
+        unmarked = leads & (seen & Int64(-256) != Int64(MARK))
+        swap = "atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3"
+        ptx.emit(swap, [Int64], address, seen, Int64(MARK), when=unmarked)
+        cute.arch.sync_threads()
+        [drawn] = ptx.emit("atom.acq_rel.gpu.global.add.u64 $0, [$1], 1", [Int64], address, when=leads)
+        last = drawn == Int64(MARK - 1) + Int64(blocks)
+        ptx.emit("st.relaxed.gpu.global.b64 [$0], $1", [], address, Int64(0), when=last)
+        return ptx.emit(f"bar.red.popc.u32 $0, 0, {threads}, $1", [Int32], last)[0] != 0
