@@ -74,7 +74,8 @@ def _between_projections(choice: Choice, config: Any, batch: int) -> Plan:
     hidden, inner = like(config.hidden_size), like(config.intermediate_size)
     inner_norm = inner if config.model_type == "bitnet" else None
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    qkv, cache, table = like(batch, 1, 3, width), like(batch, 2, 1, width), like(1, width)
+    group = config.num_attention_heads // config.num_key_value_heads
+    qkv, cache, table = like(batch, 1, group + 2, width), like(batch, 2, 1, width), like(1, width)
     return (
         norm_act.plan(choice, "copy", hidden, None, hidden, 1.0)
         + norm_act.plan(choice, "add", hidden, hidden, hidden, 1.0)
