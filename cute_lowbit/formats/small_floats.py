@@ -10,7 +10,15 @@ import torch
 from cute_lowbit.gemm.arguments import Operands, Scales
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
-from cute_lowbit.layers.format import Format, Tensors, kernel_vector, pick
+from cute_lowbit.layers.format import (
+    Format,
+    PackedWeights,
+    Tensors,
+    kernel_vector,
+    pick,
+    stacked_vectors,
+    stacked_weights,
+)
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.devices import check_target
@@ -139,3 +147,12 @@ def joined_scales(scales: Sequence[torch.Tensor], widths: Sequence[int]) -> torc
         [part.float().reshape(-1, 1).expand(n, 1) for part, n in zip(scales, widths, strict=True)]
     )
     return each[0] if (each == each[0]).all() else each
+
+
+def stacked_operands(parts: Sequence[PackedWeights]) -> dict[str, Any]:
+    rows = len(parts[0].tensors["weights"]) * UNIT_ROWS
+    vectors = {
+        name: stacked_vectors(parts, name, rows, absent)
+        for name, absent in (("output_scales", 1), ("bias", 0))
+    }
+    return {"weights": stacked_weights(parts), **vectors}

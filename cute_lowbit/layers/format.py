@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.operation import operation
@@ -68,6 +69,15 @@ class Format(ABC):
         """Weights that give all their outputs side by side, where the format allows it."""
         return None
 
+    @classmethod
+    def stack(cls, parts: Sequence["PackedWeights"]) -> "Stacked | None":
+        """Weights of one shape as one tall matrix for grouped products, if one kernel can read them all."""
+        return None
+
+    def reordered(self, weights: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+        """`weights` whose output i is their output `order[i]`. Only a format with an `x_map` is asked."""
+        raise NotImplementedError
+
     def output_runs(self) -> list[int]:
         """The widths along N that a column shard splits one by one."""
         return [self.n]
@@ -109,6 +119,13 @@ class PackedWeights(NamedTuple):
         return linear.run_as(choice, x, self.key(), None, *self.operands.values())
 
 
+class Stacked(NamedTuple):
+    whole: PackedWeights
+    """Only operands: each part's outputs in turn, padded to 16. An `x_map` has a row for each part."""
+    parts: Sequence[PackedWeights]
+    """The same numbers as were given, laid out anew where that was needed."""
+
+
 def format_of(key: str) -> Any:
     return _BY_KEY[key][0]
 
@@ -139,7 +156,24 @@ def kernel_vector(values: torch.Tensor | None, length: int) -> Any:
     if values is None:
         return None
     dtype = values.dtype if values.dtype in checks.FLOATS else torch.float32
-    return torch.nn.functional.pad(values.detach().to(dtype), (0, length - len(values)))
+    return pad(values.detach().to(dtype), (0, length - len(values)))
+
+
+def stacked_weights(parts: Sequence[PackedWeights]) -> torch.Tensor:
+    """Shorter rows are padded with zero bytes."""
+    each = [held["weights"] for _, held in parts]
+    width = max(weights.shape[1] for weights in each)
+    return torch.cat([w if w.shape[1] == width else pad(w, (0, width - w.shape[1])) for w in each])
+
+
+def stacked_vectors(parts: Sequence[PackedWeights], name: str, rows: int, absent: float) -> Any:
+    """fp32, with a value for each of every part's `rows`, where a part may have one for all, or none."""
+    each = [held[name] for _, held in parts]
+    some = next((values for values in each if values is not None), None)
+    if some is None:
+        return None
+    filler = some.new_full((1,), absent)
+    return torch.cat([(filler if values is None else values).float().expand(rows) for values in each])
 
 
 def pick(values: torch.Tensor | None, runs: Sequence[range], dim: int = 0) -> Any:

@@ -1,7 +1,7 @@
 """BitNet's weights as a `Format`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +12,17 @@ from cute_lowbit.formats.bitnet import layout, wmma
 from cute_lowbit.gemm.arguments import MAX_SCALE_EDGES, Operands, Scales
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS
-from cute_lowbit.layers.format import Format, PackedWeights, Tensors, joined_biases, kernel_vector, pick
+from cute_lowbit.layers.format import (
+    Format,
+    PackedWeights,
+    Stacked,
+    Tensors,
+    joined_biases,
+    kernel_vector,
+    pick,
+    stacked_vectors,
+    stacked_weights,
+)
 from cute_lowbit.ops.quantize import quantize
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, every_plan, resized
@@ -177,6 +187,24 @@ class BitNet(Format):
             joined_biases([tensors["bias"] for _, tensors in parts], [each.n for each, _ in parts]),
             [width for each, _ in parts for width in each.output_runs()],
         )
+
+    @classmethod
+    def stack(cls, parts: Sequence[PackedWeights]) -> Stacked | None:
+        if len({(each.fragment_layout, each.quantises_in_fp32) for each, _ in parts}) > 1:
+            return None
+        weights = stacked_weights(parts)
+        rows = len(weights) // len(parts)
+        scales = [
+            layout.column_scales(held["scales"], rows, each.scale_width, each.scale_edges)
+            for each, held in parts
+        ]
+        tensors = {
+            "weights": weights,
+            "scales": torch.cat(scales),
+            "bias": stacked_vectors(parts, "bias", rows, 0),
+        }
+        whole = replace(parts[0].format, n=len(weights), scale_width=1, scale_edges=(), segments=None)
+        return Stacked(PackedWeights(whole, tensors), parts)
 
 
 def _random_units(n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, None]:

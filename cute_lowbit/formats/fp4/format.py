@@ -14,7 +14,7 @@ from cute_lowbit.gemm import select
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import BLOCK_SCALED, STREAMED_TOKENS, UNIT_ROWS, Encoding
-from cute_lowbit.layers.format import PackedWeights, Tensors, joined_biases, kernel_vector, pick
+from cute_lowbit.layers.format import PackedWeights, Stacked, Tensors, joined_biases, kernel_vector, pick
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan
 
@@ -189,6 +189,17 @@ class Fp4(small_floats.SmallFloats):
         input_scale = states[0].get("input_scale") if len(input_scales) == 1 else None
         bias = joined_biases([state.get("bias") for state in states], widths)
         return cls.pack(codes, scales, global_scale, input_scale, bias, first.activations)
+
+    @classmethod
+    def stack(cls, parts: Sequence[PackedWeights]) -> Stacked | None:
+        """Grouped products leave activations as they are, which "auto" allows and "fp4" does not."""
+        first = parts[0].format
+        if any(each.layout.block != first.layout.block or each.activations == "fp4" for each, _ in parts):
+            return None
+        tensors = small_floats.stacked_operands(parts)
+        n, chosen = len(tensors["weights"]) * UNIT_ROWS, max(each.layout for each, _ in parts)
+        whole = cls(n, first.k, chosen, "exact", None if tensors["output_scales"] is None else (n,), None)
+        return Stacked(PackedWeights(whole, tensors), parts)
 
 
 def _check_shapes(codes: Any, scales: Any, global_scale: Any, input_scale: Any, bias: Any) -> tuple[int, ...]:

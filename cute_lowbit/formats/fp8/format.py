@@ -1,7 +1,7 @@
 """FP8 weights as a `Format`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from cute_lowbit.formats import small_floats
 from cute_lowbit.formats.fp8 import layout
 from cute_lowbit.formats.fp8.layout import BLOCK
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
-from cute_lowbit.layers.format import PackedWeights, Tensors, joined_biases, kernel_vector, pick
+from cute_lowbit.layers.format import PackedWeights, Stacked, Tensors, joined_biases, kernel_vector, pick
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.hardware import ceil_div
 
@@ -133,3 +133,11 @@ class Fp8(small_floats.SmallFloats):
             torch.cat(scales) if True in kinds else small_floats.joined_scales(scales, widths),
             joined_biases([state.get("bias") for state in states], widths),
         )
+
+    @classmethod
+    def stack(cls, parts: Sequence[PackedWeights]) -> Stacked | None:
+        if len({each.by_block for each, _ in parts}) > 1:
+            return None
+        tensors = small_floats.stacked_operands(parts)
+        whole = replace(parts[0].format, n=len(tensors["weights"]) * UNIT_ROWS)
+        return Stacked(PackedWeights(whole, tensors), parts)

@@ -1,19 +1,30 @@
 """GPTQ's weights as a `Format`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from cute_lowbit.formats.gptq import fields, layout, q4_matrix
-from cute_lowbit.formats.gptq.config import Config, Zeros, encode_zeros, read_zeros
+from cute_lowbit.formats.gptq.config import Config, Zeros, decode_zeros, encode_zeros, read_zeros
 from cute_lowbit.formats.gptq.layout import Columns, Layout
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_ROWS
-from cute_lowbit.layers.format import Format, PackedWeights, Tensors, joined_biases, kernel_vector, pick
+from cute_lowbit.layers.format import (
+    Format,
+    PackedWeights,
+    Stacked,
+    Tensors,
+    joined_biases,
+    kernel_vector,
+    pick,
+    stacked_vectors,
+    stacked_weights,
+)
 from cute_lowbit.ops.gather import gather
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.hardware import ceil_div
@@ -176,6 +187,35 @@ class Gptq(Format):
         tensors = {name: torch.cat([s[name] for s in states], 1) for name in ("qweight", "qzeros", "scales")}
         bias = joined_biases([state.get("bias") for state in states], [each.n for each, _ in parts])
         return parts[0].format._part({**tensors, "g_idx": g_idx, "bias": bias})
+
+    @classmethod
+    def stack(cls, parts: Sequence[PackedWeights]) -> Stacked | None:
+        if len({each.layout.bits for each, _ in parts}) > 1:
+            return None
+        common = layout.common([each.layout for each, _ in parts])
+        parts = [each._laid_out(held, common) for each, held in parts]
+        first, weights = parts[0].format, stacked_weights(parts)
+        rows = len(weights) * UNIT_ROWS
+        tensors = {"weights": weights, "bias": stacked_vectors(parts, "bias", rows // len(parts), 0)}
+        maps = [held["x_map"] for _, held in parts]
+        if any(x_map is not None for x_map in maps):
+            in_order = torch.arange(first.k, dtype=torch.int32, device=weights.device)
+            tensors["x_map"] = pad_sequence([in_order if m is None else m for m in maps], True, -1)
+        return Stacked(PackedWeights(replace(first, n=rows, layout=common), tensors), parts)
+
+    def _laid_out(self, tensors: Tensors, wanted: Layout) -> PackedWeights:
+        if self.layout._replace(scales_fit_both=wanted.scales_fit_both) == wanted:
+            return PackedWeights(self, tensors)
+        given, groups = self.export(tensors), self.input_groups(tensors).long()
+        scales, zeros = given["scales"], decode_zeros(given["qzeros"], self.zero_storage, wanted.bits, self.n)
+        _, columns = layout.choose(wanted.bits, groups, scales, zeros, wanted)
+        weights = layout.pack(given["qweight"], scales, zeros, wanted, columns)
+        return PackedWeights(
+            replace(self, layout=wanted), {**tensors, "weights": weights, **columns._asdict()}
+        )
+
+    def reordered(self, weights: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+        return layout.reordered(weights, self.layout, order)
 
 
 def _columns(tensors: Tensors) -> Columns:

@@ -10,7 +10,7 @@ share a scale and a zero point. A unit holds, in this order:
 - zero points, a byte each in the same order, unless all are in the middle of the codes' range.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -83,9 +83,9 @@ def encoding(layout: Layout, operand: torch.dtype) -> Encoding:
 
 
 def choose(
-    bits: int, groups: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor
+    bits: int, groups: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, given: Layout | None = None
 ) -> tuple[Layout, Columns]:
-    """The layout that spares the gather if any does, and then takes the fewest bytes."""
+    """Unless one is given, the layout that spares the gather if any does, and then takes the fewest bytes."""
     fitting = [dtype for dtype in _HALVES if torch.equal(scales.to(dtype).to(scales.dtype), scales)]
     scale_dtype = fitting[0] if fitting and scales.dtype == torch.float32 else scales.dtype
     zero_points = bool((zeros != 2 ** (bits - 1)).any())
@@ -102,10 +102,18 @@ def choose(
         gathers = not in_order or bool((sizes[:-1] % layout.set_width).any())
         return gathers, -(-sets // layout.sets) * layout.unit_bytes
 
-    layout = min(layouts, key=cost)
+    layout = given or min(layouts, key=cost)
     sets = _sets_of(sizes, layout)
     x_map = _padded_order(order, sizes, sets * layout.set_width).to(device) if cost(layout)[0] else None
     return layout, Columns(x_map, present.repeat_interleave(sets).to(device, torch.int32))
+
+
+def common(layouts: Collection[Layout]) -> Layout:
+    """One that holds whatever any of these hold. They have the same bits."""
+    first, needed = next(iter(layouts)), {each.scale_dtype for each in layouts if not each.scales_fit_both}
+    scale_dtype = torch.float32 if len(needed) > 1 else next(iter(needed), first.scale_dtype)
+    sets, zero_points = max(each.sets for each in layouts), any(each.zero_points for each in layouts)
+    return Layout(first.bits, sets, zero_points, scale_dtype, not needed)
 
 
 def _sets_of(sizes: torch.Tensor, layout: Layout) -> torch.Tensor:
@@ -216,6 +224,19 @@ def _unpacked(parts: list[torch.Tensor], layout: Layout) -> list[torch.Tensor]:
     if not layout.zero_points:
         per_set.append(torch.full_like(per_set[0], 2 ** (layout.bits - 1), dtype=torch.uint8))
     return [part.reshape(len(words) * UNIT_ROWS, -1) for part in (codes, *per_set)]
+
+
+def reordered(weights: torch.Tensor, layout: Layout, order: torch.Tensor) -> torch.Tensor:
+    """The units whose output i is output `order[i]` of these. The padding after them stays."""
+    bands = [_unpacked(parts, layout) for _, parts in _bands(weights, layout)]
+    codes, *per_set = (torch.cat(pieces) for pieces in zip(*bands, strict=True))
+    order = torch.cat([order, torch.arange(len(order), len(codes), device=order.device)])
+    result = torch.empty_like(weights)
+    for features, (words, *parts) in _bands(result, layout):
+        words.copy_(_words_of(codes[order[features]], layout.bits))
+        for part, values in zip(parts, per_set, strict=False):
+            part.copy_(values[order[features]].view(part.shape))
+    return result
 
 
 def _stored_places(columns: Columns, k: int, layout: Layout) -> torch.Tensor:
