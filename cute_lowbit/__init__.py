@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = [  # noqa: F405
     "BitLinear",
+    "Experts",
     "FP4Linear",
     "FP8Linear",
     "GPTQLinear",

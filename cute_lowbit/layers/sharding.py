@@ -14,10 +14,7 @@ from torch.nn.functional import pad
 from cute_lowbit.layers.format import joined_biases, pick
 
 
-def equal_share(kind: str, widths: list[int], rank: int, world_size: int, group: Any) -> list[range]:
-    """That rank's part of each of the runs that lie side by side."""
-    if kind not in ("column", "row"):
-        raise ValueError(f"kind is {kind!r}; wanted 'column' or 'row'")
+def check_rank(rank: int, world_size: int, group: Any) -> None:
     for name, value in (("rank", rank), ("world_size", world_size)):
         if not isinstance(value, int) or isinstance(value, bool):
             raise TypeError(f"{name} is {value!r}; wanted an integer")
@@ -27,6 +24,20 @@ def equal_share(kind: str, widths: list[int], rank: int, world_size: int, group:
         raise TypeError(f"group is a {type(group).__name__}; wanted a torch.distributed process group")
     if group is not None and group.size() != world_size:
         raise ValueError(f"world_size is {world_size}; wanted {group.size()}, the size of group")
+
+
+def share_of_experts(count: int, rank: int, world_size: int) -> range:
+    """As even as the count allows."""
+    if world_size > count:
+        raise ValueError(f"world_size is {world_size}; wanted at most {count}, so that each has an expert")
+    return range(count * rank // world_size, count * (rank + 1) // world_size)
+
+
+def equal_share(kind: str, widths: list[int], rank: int, world_size: int, group: Any) -> list[range]:
+    """That rank's part of each of the runs that lie side by side."""
+    if kind not in ("column", "row"):
+        raise ValueError(f"kind is {kind!r}; wanted 'column' or 'row'")
+    check_rank(rank, world_size, group)
     if any(width % world_size for width in widths):
         features = "outputs" if kind == "column" else "inputs"
         sizes = " + ".join(map(str, widths))
@@ -113,6 +124,21 @@ class RowShard(torch.nn.Module):
         return all_reduce(self.part(x), self.group)
 
     def dequantize(self) -> torch.Tensor:
+        return self.part.dequantize()
+
+
+class ExpertsShard(torch.nn.Module):
+    """Takes a whole layer's arguments. Its `part` holds the experts from `first` on, or a slice of each."""
+
+    def __init__(self, part: Any, first: int, group: Any) -> None:
+        super().__init__()
+        self.part, self.first, self.group = part, first, group
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        share = self.part(x, ids - self.first if self.first else ids, weights)
+        return share if self.group is None else all_reduce(share, self.group)
+
+    def dequantize(self) -> tuple[torch.Tensor, ...]:
         return self.part.dequantize()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cute_lowbit.layers.experts import Experts
 from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.runtime import launch, workshop
@@ -40,6 +41,8 @@ def _plans(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[tuple[Device,
     for module in model.modules():
         if isinstance(module, PackedLinear):
             planner, kind = module._packed, kind_of(module._packed)
+        elif isinstance(module, Experts):
+            planner, kind = module, module._mixture.kind
         elif type(module).__module__.startswith("cute_lowbit.") and hasattr(module, "plans"):
             planner, kind = module, (type(module), *(each.shape for each in module.buffers()))
         else:
