@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -11,11 +12,12 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
-from cute_lowbit.checkpoints import adapters, architecture, files, wrappers
+from cute_lowbit.checkpoints import adapters, architecture, files, mixtures, wrappers
 from cute_lowbit.checkpoints.files import Tensors, read_json
 from cute_lowbit.checkpoints.methods import method_of
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
 from cute_lowbit.checkpoints.names import Names
+from cute_lowbit.layers.experts import Experts
 from cute_lowbit.layers.linear import PackedLinear
 
 _CAST_AT_ONCE = 2**18
@@ -61,10 +63,14 @@ class Checkpoint:
         self.rotated = wrappers.down_projections(self.skeleton, path) if self.method.rotates else []
 
         self._names = Names(self.skeleton, self.tensors, self.options.get("key_mapping"))
-        self.slots: list[Slot] = []
+        self.linear_slots: list[Slot] = []
+        self.mixtures: list[mixtures.ExpertSlots] = []
         self.dense_slots: list[Slot] = []
-        self._embeddings: list[Slot] = []
-        self._find_slots(activations)
+        self._expanded: list[Slot] = []
+        new_slot = partial(Slot, dtype=self.config.dtype, is_transposed=False, activations=activations)
+        self.method.select(self.skeleton)
+        self._find_slots(new_slot)
+        self._find_mixtures(new_slot)
         self.stored_names: dict[str, str] = {}
         """Of the dense tensors, by their names in the model."""
         self._converted: list[str] = []
@@ -72,11 +78,19 @@ class Checkpoint:
         self._parts: dict[str, list[str]] = defaultdict(list)
         self._assign_tensors()
 
-    def _find_slots(self, activations: str | None) -> None:
-        self.method.select(self.skeleton)
+    @property
+    def slots(self) -> list[Slot]:
+        """Of every packed layer, and of every matrix of the packed experts."""
+        return [*self.linear_slots, *(slot for mixture in self.mixtures for slot in mixture.slots)]
+
+    def _find_slots(self, new_slot: Callable[..., Slot]) -> None:
         stored_names, head = self._names.modules(), self.skeleton.get_output_embeddings()
+        routers = mixtures.routers(self.skeleton)
         for name, module in self.skeleton.named_modules():
-            if isinstance(module, torch.nn.Linear | Conv1D):
+            is_linear = isinstance(module, torch.nn.Linear | Conv1D)
+            if name in routers:
+                role, is_transposed = "router", False
+            elif is_linear:
                 role, is_transposed = "head" if module is head else "linear", isinstance(module, Conv1D)
             elif isinstance(module, torch.nn.Embedding) and self.method.embedding_axis:
                 role, is_transposed = "embedding", self.method.embedding_axis == "k"
@@ -84,35 +98,59 @@ class Checkpoint:
                 continue
             n, k = module.weight.T.shape if is_transposed else module.weight.shape
             has_bias, stored = getattr(module, "bias", None) is not None, stored_names.get(name, name)
-            slot = Slot(
-                name,
-                stored,
-                n,
-                k,
-                has_bias,
-                role,
-                self.tensors,
-                self.config.dtype,
-                is_transposed,
-                activations,
-            )
-            packed = self._embeddings if role == "embedding" else self.slots
-            (packed if self.method.is_quantised(slot) else self.dense_slots).append(slot)
+            slot = new_slot(name, stored, n, k, has_bias, role, self.tensors, is_transposed=is_transposed)
+            is_quantised = self.method.is_quantised(slot)
+            if is_quantised:
+                (self.linear_slots if is_linear else self._expanded).append(slot)
+            if not is_quantised or (role == "router" and not is_linear):  # That is saved dense.
+                self.dense_slots.append(slot)
         if any(slot.role == "head" for slot in self.slots):
             self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
             self.skeleton.all_tied_weights_keys = {}
 
+    def _find_mixtures(self, new_slot: Callable[..., Slot]) -> None:
+        method, path = self.method, self.folder / "config.json"
+        found = list(mixtures.find(self.skeleton, self._names, self.tensors, method.stacked_parts, new_slot))
+        for mixture in found:
+            dense = [slot for slot in mixture.slots if not method.is_quantised(slot)]
+            if not dense:
+                self.mixtures.append(mixture)
+            elif method.marks and len(dense) < len(mixture.slots):
+                raise dense[0].error(
+                    method.marks[0],
+                    "is missing; a mixture of experts has to be all quantised or all dense, "
+                    "with gate and up apart",
+                )
+            else:
+                self.dense_slots += mixture.slots
+        others = mixtures.all_in(self.skeleton).keys() - {mixture.name for mixture in found}
+        if others and not method.marks:
+            raise ValueError(
+                f"{path} describes a mixture of experts ({min(others)}) that quantize can't pack"
+            )
+        if method.rotates and (found or others):
+            raise ValueError(f"{path} sets rotation, which is not implemented for a mixture of experts")
+
     def _assign_tensors(self) -> None:
-        slots = [*self.slots, *self._embeddings]
-        packed, names, provided = {slot.stored_name for slot in slots}, self._names, set()
-        for stored in self.tensors.names():
+        slots = [*self.slots, *self._expanded]
+        packed, names = {slot.stored_name: slot for slot in slots}, self._names
+        stacks = {stack for mixture in self.mixtures for stack in mixture.stacks}
+        of_experts = tuple(f"{mixture.stored_name}." for mixture in self.mixtures)
+        replaced = {mixture.name for mixture in self.mixtures}
+        provided = {name for name in names.expected if name.rpartition(".")[0] in replaced}
+        for stored in (name for name in self.tensors.names() if name not in stacks):
             if self.method.is_unused(stored):
                 self._unused.append(stored)
                 continue
             owners = accumulate(stored.split("."), "{}.{}".format)
-            if owner := next((owner for owner in owners if owner in packed), None):
-                self._parts[owner].append(stored[len(owner) + 1 :])
+            owner = next((owner for owner in owners if owner in packed), "")
+            part = stored[len(owner) + 1 :]
+            # A router keeps its module, and any other tensor that this has.
+            if owner and (part in ("weight", "bias") or f"{packed[owner].name}.{part}" not in names.expected):
+                self._parts[owner].append(part)
                 continue
+            if stored.startswith(of_experts):
+                raise self._stray(stored)
             name, converted = names.in_model(stored)
             if name in names.expected and not converted:
                 if (other := self.stored_names.setdefault(name, stored)) != stored:
@@ -139,18 +177,31 @@ class Checkpoint:
     def _stray(self, stored: str) -> ValueError:
         model = type(self.skeleton).__name__
         if "experts" in stored:
-            return self.tensors.error(stored, "belongs to a quantised mixture of experts: not supported")
+            return self.tensors.error(
+                stored, f"has no place in the mixture of experts of {model}, or none that Experts implements"
+            )
         if stored.rpartition(".")[2] in self.method.marks:
             return self.tensors.error(stored, f"belongs to no linear layer of {model}")
         return self.tensors.error(
             stored, f"is no tensor of {model}, and ignoring it could change the numbers"
         )
 
-    def packed_layers(self, device: torch.device, backend: str) -> Iterator[tuple[str, PackedLinear]]:
+    def packed_layers(self, device: torch.device, backend: str) -> Iterator[tuple[str, Any]]:
         """Read and repacked one at a time, so that no second copy of the checkpoint ever exists."""
-        for slot in tqdm(self.slots, desc="Repacking layers"):
+        for slot in self.slots:
             slot.device = device
-            yield slot.name, self._build(slot, backend).to(self.config.dtype)
+        for each in tqdm([*self.linear_slots, *self.mixtures], desc="Repacking layers"):
+            layer = (
+                self._build(each, backend) if isinstance(each, Slot) else self._build_experts(each, backend)
+            )
+            yield each.name, layer.to(self.config.dtype)
+
+    def _build_experts(self, mixture: mixtures.ExpertSlots, backend: str) -> Experts:
+        experts = [[self._build(slot, backend) for slot in slots] for slots in mixture.experts]
+        try:
+            return Experts(*zip(*experts, strict=True), activation=mixture.gate, backend=backend)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self.tensors.path}: in {mixture.stored_name}, {error}") from error
 
     def _build(self, slot: Slot, backend: str) -> PackedLinear:
         arguments = self.method.read(slot)
@@ -160,7 +211,7 @@ class Checkpoint:
         try:
             return self.method.build(backend, **arguments)
         except (ValueError, TypeError) as error:
-            paths = {str(self.tensors.file_of(f"{slot.stored_name}.{part}")) for part in slot.parts}
+            paths = {str(slot.tensors.file_of(f"{slot.stored_name}.{part}")) for part in slot.parts}
             raise ValueError(f"{' and '.join(sorted(paths))}: in {slot.stored_name}, {error}") from error
 
     def dense_tensors(self) -> dict[str, torch.Tensor]:
@@ -174,10 +225,15 @@ class Checkpoint:
                 dense[stored] = tensor if in_fp32 else _cast(tensor, self.config.dtype)
             else:
                 dense[stored] = self.tensors.read(stored, [like.shape])
-        for slot in self._embeddings:  # A look-up has no product to fuse the decoding into.
-            table = self._build(slot, "torch").dequantize().to(self.config.dtype)
-            stored = self.stored_names[f"{slot.name}.weight"] = f"{slot.stored_name}.weight"
-            dense[stored] = table if self.method.embedding_axis == "n" else table.T.contiguous()
+        # A look-up has no product to fuse the decoding into, and a router's module does more than multiply.
+        for slot in self._expanded:
+            layer = self._build(slot, "torch")
+            weight, bias = layer.dequantize(), layer._bias
+            parts = {"weight": weight.T if slot.is_transposed else weight}
+            parts |= {} if bias is None or not slot.has_bias else {"bias": bias[: slot.n]}
+            for part, tensor in parts.items():
+                stored = self.stored_names[f"{slot.name}.{part}"] = f"{slot.stored_name}.{part}"
+                dense[stored] = tensor.to(self.config.dtype).contiguous()
         return dense
 
     def unused_tensors(self) -> dict[str, torch.Tensor]:

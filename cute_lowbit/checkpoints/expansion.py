@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from cute_lowbit.checkpoints import mixtures
 from cute_lowbit.checkpoints.wrappers import Rotated, ScaledActivation, scaled_layer
 from cute_lowbit.formats.registry import BitLinear, FP4Linear
+from cute_lowbit.layers.experts import Experts
 from cute_lowbit.layers.linear import PackedLinear
 
 
@@ -28,6 +30,8 @@ def expand(model: Any, transposed: Collection[str], dtype: torch.dtype) -> None:
             model.get_submodule(owner).fan_in_fan_out = True
         dense = _dense(model.get_submodule(name), owner in transposed, dtype)
         model.set_submodule(name, dense.requires_grad_(not has_adapters))
+    for name in _names_of(model, Experts):
+        model.set_submodule(name, _dense_experts(model, name, dtype).requires_grad_(not has_adapters))
     for name in _names_of(model, Rotated):
         rotation, layer = model.get_submodule(name).children()
         rotation.backend = "torch"  # It takes fp32.
@@ -44,21 +48,38 @@ def expand(model: Any, transposed: Collection[str], dtype: torch.dtype) -> None:
 def expand_if_small(model: Any, most_bytes: int) -> bool:
     """Expand the layers that round no activations, if that takes at most so many bytes. Says if it did."""
     exact = {
-        name: layer.in_features * layer.out_features * model.dtype.itemsize
+        name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, PackedLinear) and not _rounds_input(layer)
+        if isinstance(layer, PackedLinear | Experts) and not _rounds_input(layer)
     }
-    if not 0 < sum(exact.values()) <= most_bytes:
+    if not 0 < sum(map(packed_parameters, exact.values())) * model.dtype.itemsize <= most_bytes:
         return False
-    for name in exact:
-        model.set_submodule(name, _dense(model.get_submodule(name), False, model.dtype))
+    for name, layer in exact.items():
+        if isinstance(layer, Experts):
+            model.set_submodule(name, _dense_experts(model, name, model.dtype))
+        else:
+            model.set_submodule(name, _dense(layer, False, model.dtype))
     return True
 
 
-def _rounds_input(layer: PackedLinear) -> bool:
+def packed_parameters(module: Any) -> int:
+    """The weights and biases that it stands for, if it is packed."""
+    if isinstance(module, Experts):
+        return module.num_experts * sum(map(packed_parameters, module._expert(0)))
+    is_packed = isinstance(module, PackedLinear)
+    return module.out_features * (module.in_features + (module.bias is not None)) if is_packed else 0
+
+
+def _rounds_input(layer: Any) -> bool:
+    layer = layer._expert(0)[0] if isinstance(layer, Experts) else layer
     return isinstance(layer, BitLinear) or (
         isinstance(layer, FP4Linear) and layer._format.activations == "fp4"
     )
+
+
+def _dense_experts(model: Any, name: str, dtype: torch.dtype) -> torch.nn.Module:
+    empty = model.hf_quantizer.job.empty_experts[name]
+    return mixtures.dense_module(model.get_submodule(name), empty, dtype)
 
 
 def _names_of(model: Any, kind: type) -> list[str]:

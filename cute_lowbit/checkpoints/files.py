@@ -1,11 +1,12 @@
 """Finding a checkpoint's files, and reading its tensors one at a time."""
 
+import copy
 import json
 import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,7 +88,8 @@ def _untagged(entry: dict[str, Any]) -> Any:
 class _File(NamedTuple):
     path: Path
     shapes: dict[str, list[int]]
-    read: Callable[[str], torch.Tensor]
+    read: Callable[..., torch.Tensor]
+    """Takes a name, and perhaps an index along the first axis."""
 
 
 class Tensors:
@@ -141,6 +143,20 @@ class Tensors:
             raise self.error(name, f"has dtype {tensor.dtype}; wanted {' or '.join(map(str, dtypes))}")
         return tensor
 
+    def sliced(self, slices: Mapping[str, tuple[str, int, Callable[..., torch.Tensor]]]) -> "Tensors":
+        """Other tensors, each of which is a function of one of these at one index of its first axis."""
+
+        def read(name: str) -> torch.Tensor:
+            whole, index, function = slices[name]
+            return function(self._sources[whole].read(whole, index))
+
+        view = copy.copy(self)
+        view._sources = {}
+        for name, (whole, _, function) in slices.items():
+            shape = function(torch.empty(self.shape(whole)[1:], device="meta")).shape
+            view._sources[name] = _File(self.file_of(whole), {name: list(shape)}, read)
+        return view
+
 
 def weight_files(folder: Path) -> list[Path]:
     """The file of weights, or the index and its shards."""
@@ -186,8 +202,15 @@ def _open_safetensors(path: Path) -> _File:
         file = safetensors.safe_open(path, framework="pt", backend="pread")
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} {_damage(path) or f'is not a safetensors file: {error}'}") from error
+
+    def read(name: str, index: int | None = None) -> torch.Tensor:
+        if index is None:
+            return file.get_tensor(name)
+        with safetensors.safe_open(path, framework="pt") as mapped:  # "pread" would read the whole tensor.
+            return mapped.get_slice(name)[index].clone()
+
     names = file.keys()
-    return _File(path, {name: file.get_slice(name).get_shape() for name in names}, file.get_tensor)
+    return _File(path, {name: file.get_slice(name).get_shape() for name in names}, read)
 
 
 def _damage(path: Path) -> str | None:
@@ -218,5 +241,8 @@ def _open_pickle(path: Path) -> _File:
         ) from error
     if not isinstance(held, dict) or not all(isinstance(value, torch.Tensor) for value in held.values()):
         raise ValueError(f"{path} does not hold a dictionary of tensors")
-    shapes = {name: list(tensor.shape) for name, tensor in held.items()}
-    return _File(path, shapes, lambda name: held.pop(name).detach().clone())
+
+    def read(name: str, index: int | None = None) -> torch.Tensor:
+        return (held.pop(name) if index is None else held[name][index]).detach().clone()
+
+    return _File(path, {name: list(tensor.shape) for name, tensor in held.items()}, read)

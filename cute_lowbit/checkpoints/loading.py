@@ -73,7 +73,7 @@ def load(
     layers, has_fp4 = {}, False
     for name, layer in checkpoint.packed_layers(device, backend):
         layers[name] = partition.split(name, layer) if partition else layer
-        has_fp4 |= isinstance(layer, FP4Linear)
+        has_fp4 |= getattr(layer, "_kind", type(layer)) is FP4Linear  # Experts have a kind of layer.
     if activations == "fp4" and not has_fp4:
         raise ValueError(f"activations is 'fp4', and {source} has no FP4 layer; leave it out")
     dense, config, method = checkpoint.dense_tensors(), checkpoint.config, checkpoint.method

@@ -13,8 +13,7 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 
-from cute_lowbit.checkpoints import saving
-from cute_lowbit.layers.linear import PackedLinear
+from cute_lowbit.checkpoints import expansion, saving
 
 _HUB_OPTIONS = ("token", "commit_message", "create_pr", "private")
 
@@ -48,8 +47,7 @@ def save_pretrained(
 def num_parameters(
     model: Any, original: Callable[..., int], only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
-    frozen = [] if only_trainable else [layer for layer in model.modules() if isinstance(layer, PackedLinear)]
-    packed = sum(layer.out_features * (layer.in_features + (layer.bias is not None)) for layer in frozen)
+    packed = 0 if only_trainable else sum(map(expansion.packed_parameters, model.modules()))
     return original(model, only_trainable, exclude_embeddings) + packed
 
 

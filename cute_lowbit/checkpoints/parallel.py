@@ -1,7 +1,8 @@
 """Tensor parallelism: which part of a model each process holds.
 
 Attention is split by key/value heads, the MLP by its hidden features, and the embedding and output head
-by vocabulary. Shares may be uneven, so five heads go over two processes.
+by vocabulary. Shares may be uneven, so five heads go over two processes. Packed experts are dealt out
+whole, and in their models what has another shape than Llama's is held by every process.
 """
 
 import math
@@ -52,7 +53,7 @@ def share(count: int, rank: int, size: int, granule: int = 1) -> range:
 
 
 class Partition:
-    """One process's share of a model of Llama's shape."""
+    """One process's share of a model of Llama's shape, or of one with packed experts."""
 
     def __init__(self, checkpoint: Checkpoint, group: Any) -> None:
         skeleton = checkpoint.skeleton
@@ -61,17 +62,29 @@ class Partition:
         self.norms: dict[str, range] = {}
         self.queries_per_key: dict[str, int] = {}
         self.packed = {slot.name for slot in checkpoint.slots}
+        self.first_experts: dict[str, int] = {}
         blocks = {name: block for name, block in skeleton.named_modules() if hasattr(block, "self_attn")}
-        if not blocks or not all(_is_llama_shaped(block) for block in blocks.values()):
+        shaped = [(_has_llamas_attention(block), _is_like_llamas(block, "mlp")) for block in blocks.values()]
+        if not checkpoint.mixtures and not (blocks and all(map(all, shaped))):
             raise ValueError(
                 f"{type(skeleton).__name__} does not have Llama's blocks, so it can't be split over "
                 f"{self.size} processes; pass tensor_parallel=False"
             )
-        for name, block in blocks.items():
-            self._plan_attention(name, block.self_attn)
-            self._plan_mlp(name, block.mlp.down_proj.in_features, isinstance(checkpoint.method, Qtip))
+        for (name, block), (splits_attention, splits_mlp) in zip(blocks.items(), shaped, strict=True):
+            if splits_attention:
+                self._plan_attention(name, block.self_attn)
+            if splits_mlp:
+                self._plan_mlp(name, block.mlp.down_proj.in_features, isinstance(checkpoint.method, Qtip))
             for norm in _INNER_NORMS.keys() & dict(block.named_modules()).keys():
                 self.norms[f"{name}.{norm}"] = self.features[f"{name}.{_INNER_NORMS[norm]}"]
+        for mixture in checkpoint.mixtures:  # The other processes' experts are never read.
+            if (count := len(mixture.experts)) < self.size:
+                raise ValueError(f"{count} experts can't be split over {self.size} processes")
+            mine = share(count, self.rank, self.size)
+            self.first_experts[mixture.name], mixture.experts = (
+                mine.start,
+                mixture.experts[mine.start : mine.stop],
+            )
 
     def _plan_attention(self, block: str, attention: Any) -> None:
         width, per_key = attention.head_dim, attention.num_key_value_groups
@@ -102,6 +115,8 @@ class Partition:
             self.features[f"{block}.mlp.{name}_proj"] = share(hidden, self.rank, self.size, granule)
 
     def split(self, name: str, layer: torch.nn.Module) -> torch.nn.Module:
+        if name in self.first_experts:
+            return sharding.ExpertsShard(layer, self.first_experts[name], self.group)
         if name not in self.features:
             return layer
         try:
@@ -135,17 +150,21 @@ class Partition:
             model.set_output_embeddings(new_head)
 
 
-def _is_llama_shaped(block: Any) -> bool:
-    """Nothing in its attention or MLP may span the features that are split, bar the norms that we know."""
+def _is_like_llamas(block: Any, part: str) -> bool:
+    """Nothing in its "self_attn" or "mlp" may span the features that are split, bar the known norms."""
     for name, parameter in block.named_parameters():
         owner = name.rpartition(".")[0]
-        if not name.startswith(("self_attn.", "mlp.")) or owner in _PROJECTIONS or owner in _INNER_NORMS:
+        if not name.startswith(f"{part}.") or owner in _PROJECTIONS or owner in _INNER_NORMS:
             continue
         if owner not in _PER_HEAD_NORMS or parameter.shape != (block.self_attn.head_dim,):
             return False
+    return dict(block.named_modules()).keys() >= {name for name in _PROJECTIONS if name.startswith(part)}
+
+
+def _has_llamas_attention(block: Any) -> bool:
     sized_by_heads = hasattr(block.self_attn, "num_heads")
     has_groups = hasattr(block.self_attn, "num_key_value_groups")
-    return has_groups and not sized_by_heads and dict(block.named_modules()).keys() >= _PROJECTIONS
+    return has_groups and not sized_by_heads and _is_like_llamas(block, "self_attn")
 
 
 class EmbeddingShard(torch.nn.Module):

@@ -3,7 +3,7 @@
 transformers loads the dense tensors around empty places, and the packed layers then fill those.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from cute_lowbit.checkpoints import expansion, overrides
+from cute_lowbit.checkpoints import expansion, mixtures, overrides
 from cute_lowbit.checkpoints.methods.base import Method, Parts
 from cute_lowbit.checkpoints.parallel import Partition
 from cute_lowbit.checkpoints.wrappers import Rotated, Rotation, ScaledActivation
+from cute_lowbit.layers.experts import Experts
 
 NAME = "cute_lowbit"
 
@@ -42,6 +43,8 @@ class Job:
     device: torch.device
     backend: str
     partition: Partition | None
+    empty_experts: dict[str, Any] = field(default_factory=dict)
+    """transformers' own modules, on the meta device, for `dequantize` to fill."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Job":
         """transformers copies the config that carries this, which must not copy the layers."""
@@ -89,7 +92,10 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         job = self.job
         for name in job.layers:
-            model.set_submodule(name, _Vacancy(model.get_submodule(name)))
+            dense = model.get_submodule(name)
+            if not hasattr(dense, "weight"):
+                job.empty_experts[name] = dense
+            model.set_submodule(name, _Vacancy(dense))
         for name, width in job.scaled_activations:
             model.set_submodule(name, ScaledActivation(model.get_submodule(name), width))
 
@@ -146,6 +152,7 @@ class Quantizer(HfQuantizer):
                     stored[f"{stored_name}.{part}"] = tensor.to("cpu", memory_format=torch.contiguous_format)
             else:
                 module._save_to_state_dict(dense, f"{name}." if name else "", keep_vars=False)
+        job.method.stack(stored)
         seen = set()
         # Of tied tensors, the one that the checkpoint held is kept.
         for name in sorted(dense, key=lambda name: name not in job.stored_names):
@@ -153,11 +160,16 @@ class Quantizer(HfQuantizer):
                 seen.add(place)
                 kept = stored if name in job.stored_names else converted
                 kept[job.stored_names.get(name, name)] = dense[name]
-        return stored | revert_weight_conversion(model, converted)
+        # Splitting gives views, as of dense experts, and a file can hold only whole tensors.
+        reverted = revert_weight_conversion(model, converted)
+        return stored | {name: tensor.to("cpu", copy=True) for name, tensor in reverted.items()}
 
 
 def _modules_to_save(module: Any, name: str, packed: dict[str, Any]) -> Any:
-    """As `named_modules`, but it sees through rotations and stops at packed layers."""
+    """As `named_modules`, but it sees through rotations and into experts, and stops at packed layers."""
+    if isinstance(module, Experts):
+        yield from mixtures.named_layers(name, module)
+        return
     module = module.layer if isinstance(module, Rotated) else module
     yield name, module
     for leaf, child in module._modules.items() if name not in packed else ():
@@ -171,7 +183,8 @@ class _Vacancy(torch.nn.Module):
     def __init__(self, dense: Any) -> None:
         super().__init__()
         # Some architectures initialise these by name. On the meta device, that costs nothing.
-        self.weight, self.bias = (None if p is None else p.detach() for p in (dense.weight, dense.bias))
+        for name, parameter in dense._parameters.items():
+            setattr(self, name, None if parameter is None else parameter.detach())
 
 
 overrides.install(Quantizer)

@@ -51,6 +51,8 @@ def _plain_and_fused(checkpoint: Checkpoint, place: torch.device) -> Iterator[Pa
     siblings: dict[str, PackedLinear] = {}
     parent = None
     for name, layer in checkpoint.packed_layers(place, "auto"):
+        if not isinstance(layer, PackedLinear):
+            continue
         yield layer
         owner, _, leaf = name.rpartition(".")
         siblings, parent = {**(siblings if owner == parent else {}), leaf: layer}, owner

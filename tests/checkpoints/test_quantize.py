@@ -83,7 +83,7 @@ def test_a_width_that_the_format_cannot_take_stays_dense(tmp_path):
 
 def test_what_cannot_be_quantised_is_named(tmp_path):
     saved_dense(tmp_path / "dense")
-    saved_dense(tmp_path / "experts", "mixtral", num_local_experts=2)
+    saved_dense(tmp_path / "experts", "llama4_text", num_local_experts=2, intermediate_size_mlp=64)
     saved_dense(tmp_path / "narrow", hidden_size=24, intermediate_size=40)
     made.grouped_model(tmp_path / "gptq")
     made.edit_tensors(tmp_path / "dense", {f"{Q_PROJ}.weight": torch.full((128, 128), torch.nan)})

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cute_lowbit import from_pretrained
+from cute_lowbit import Experts, from_pretrained
 from cute_lowbit.layers.linear import PackedLinear
 from tests.checkpoints import made
 from tests.checkpoints.made_floats import edit_group, float_model
@@ -42,13 +42,14 @@ def with_adapter(folder):
     shutil.copytree(real("gptq-lora")(folder) / "adapter", folder, dirs_exist_ok=True)
 
 
-def fp8_experts(folder):
-    model = made.dense_model("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=128)
-    model.save_pretrained(folder)
-    weights = {n: t for n, t in made.tensors_in(folder).items() if n.endswith("proj.weight")}
-    made.edit_tensors(folder, {name: weight.to(torch.float8_e4m3fn) for name, weight in weights.items()})
-    made.edit_tensors(folder, {f"{name}_scale_inv": torch.ones(1, 1) for name in weights})
-    made.edit_model_config(folder, quantization_config={"quant_method": "fp8"})
+def with_dense_expert(folder):
+    name = "model.layers.0.block_sparse_moe.experts.1.up_proj"
+    parts = dict.fromkeys(f"{name}.{part}" for part in ("qweight", "qzeros", "scales", "g_idx"))
+    made.edit_tensors(real("mixtral-gptq")(folder), parts | {f"{name}.weight": torch.ones(128, 128)})
+
+
+def with_joined_experts(folder):
+    made.rename_tensors(real("mixtral-gptq")(folder), r"(experts\.\d)\.(gate|up)_proj", r"\1.gate_up_proj")
 
 
 GPTQ, W3, NVFP4, FP8 = real("gptq-rotation"), real("ct-w3a16"), real("ct-nvfp4"), real("fp8-block")
@@ -65,6 +66,8 @@ LOADS = {
     ("ModelOpt", "FP8"): [floats("modelopt", "tensor")],
     ("ModelOpt", "Mixed"): [real("modelopt-mixed")],
     ("fp8", "FP8"): [floats("fp8", "block")],
+    ("mxfp4", "gpt-oss"): [real("gptoss-mxfp4")],
+    ("Any", "Mixtures of experts"): [real("mixtral-gptq"), real("deepseek-w4a16")],
     ("QTIP", "Trellis codes"): [made.qtip_model],
     ("Any", "Vision-language models"): [real("vl-w4a16")],
     ("Any", "With a PEFT adapter"): [with_adapter],
@@ -93,9 +96,9 @@ REFUSED = {
         changed(floats("fp8", "block"), weight_block_size=[64, 64]),
         changed(floats("fp8", "block"), fmt="e5m2"),
     ],
-    ("Any", "Quantised experts, gpt-oss"): [
-        (fp8_experts, "mixture of experts"),
-        changed(W3, quant_method="mxfp4"),
+    ("Any", "Experts that are partly dense, or have gate and up in one matrix"): [
+        (with_dense_expert, "all quantised or all dense"),
+        (with_joined_experts, "mixture of experts"),
     ],
     ("Others", "bitsandbytes, EXL3, fbgemm_fp8"): [
         changed(W3, quant_method=name) for name in ("bitsandbytes", "exl3", "fbgemm_fp8")
@@ -113,7 +116,9 @@ def test_what_loads(tmp_path, row):
     for index, make in enumerate(LOADS[row]):
         make(folder := tmp_path / str(index))
         model = from_pretrained(folder)
-        classes = {type(module).__name__ for module in model.modules() if isinstance(module, PackedLinear)}
+        classes = {
+            type(each).__name__ for each in model.modules() if isinstance(each, PackedLinear | Experts)
+        }
         model.save_pretrained(saved := folder / "saved")
         if (saved / "adapter_config.json").exists():
             form = "The adapter"

@@ -71,6 +71,15 @@ def check_models(folders, size):
         from_pretrained(folders / "gpt2", device_map="cpu")
 
 
+def check_mixtures(rank, size):
+    for name in ("qwen3moe-nvfp4", "deepseek-w4a16", "gptoss-mxfp4"):
+        whole = from_pretrained(made.DATA / name, dtype="float32", tensor_parallel=False)
+        part = from_pretrained(made.DATA / name, dtype="float32", device_map="cpu")
+        assert error(logits(part), logits(whole)) < 1e-5, name
+        mine, every = (model.model.layers[1].mlp.experts.dequantize()[0] for model in (part, whole))
+        assert mine.equal(every.chunk(size)[rank]), name
+
+
 def check_layers(rank, size):
     def mine(x):
         return x.chunk(size, dim=-1)[rank]
@@ -102,6 +111,7 @@ def process(rank, size, port, folders):
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     check_models(folders, size)
+    check_mixtures(rank, size)
     check_layers(rank, size)
     dist.barrier()
     dist.destroy_process_group()

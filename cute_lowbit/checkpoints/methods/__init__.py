@@ -12,6 +12,7 @@ from cute_lowbit.checkpoints.methods.bitnet import BitNet
 from cute_lowbit.checkpoints.methods.compressed_tensors import CompressedTensors
 from cute_lowbit.checkpoints.methods.fp8 import Fp8
 from cute_lowbit.checkpoints.methods.gptq import Gptq
+from cute_lowbit.checkpoints.methods.mxfp4 import Mxfp4
 from cute_lowbit.checkpoints.methods.qtip import Qtip
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.gptq.config import canonical
@@ -24,6 +25,7 @@ _METHODS: dict[str, type[Method]] = {
     "compressed-tensors": CompressedTensors,
     "modelopt": modelopt.ModelOpt,
     "fp8": Fp8,
+    "mxfp4": Mxfp4,
     "qtip": Qtip,
 }
 _OLD_NAMES = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "sparseml": "compressed-tensors"}
@@ -54,8 +56,6 @@ def method_of(folder: Path, config: dict[str, Any], quantize: str | None = None)
             f"{path} has neither quantization_config nor quip_params, and there is no {SIDE_FILES[0]}; "
             f"to quantise a dense model, set quantize (--quantize) to one of {', '.join(rounding.CHOICES)}"
         )
-    if name == "mxfp4":
-        raise settings.refusal("quant_method", "dense layers: MXFP4 mixtures of experts are not supported")
     if name not in _METHODS:
         known = ", ".join(each for each in _METHODS if each != "qtip")
         raise ValueError(f"{settings.path}: quant_method is {name!r}; wanted {known}, or QTIP's quip_params")

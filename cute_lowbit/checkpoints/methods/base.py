@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -30,7 +30,7 @@ class Slot:
     k: int
     has_bias: bool
     role: str
-    """ "linear", "head" or "embedding"."""
+    """ "linear", "head", "embedding", "router", or "expert" for one of an expert's matrices."""
     tensors: Tensors
     dtype: torch.dtype
     """Of the model's activations."""
@@ -83,6 +83,8 @@ class Method(ABC):
     """Which of "n" and "k" is the vocabulary in a quantised embedding, if it has those."""
     rotates = False
     """Whether the input of each MLP's down projection takes a Hadamard transform."""
+    stacked_parts: ClassVar[dict[str, str]] = {}
+    """Where one tensor holds a part of all experts: that part, by the suffix of the tensor's name."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -120,3 +122,6 @@ class Method(ABC):
     def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         """The layer's tensors as a checkpoint holds them."""
         return dict(layer.state_dict())
+
+    def stack(self, stored: dict[str, torch.Tensor]) -> None:  # noqa: B027
+        """Join what was written for each expert, in place, if a checkpoint holds them so."""

@@ -42,6 +42,8 @@ class BitNet(Method):
     def is_quantised(self, slot: Slot) -> bool:
         if super().is_quantised(slot):
             return True
+        if slot.role in ("expert", "router"):  # transformers converts only linear layers.
+            return False
         if slot.role == "head" and not (self.online and self.kept_dense and "weight" in slot):
             return False
         return should_convert_module(slot.name, self.kept_dense)

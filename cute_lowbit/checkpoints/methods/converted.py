@@ -44,7 +44,7 @@ class Converted(Method):
         for slot in packed:
             by_scheme[self._schemes[slot.name]].append(slot)
         dynamic = {f"+:{_any_of(slots)}": s._asdict() for s, slots in by_scheme.items() if s != usual}
-        if skipped := [slot for slot in dense if slot.role == "linear"]:
+        if skipped := [slot for slot in dense if slot.role in ("linear", "expert", "router")]:
             dynamic[f"-:{_any_of(skipped)}"] = {}
         config = _VERSION_2 | usual._asdict() | {"lm_head": any(slot.role == "head" for slot in packed)}
         return config | {"dynamic": dynamic} if dynamic else config

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -31,16 +31,12 @@ def method_for(quantize: str, path: Path) -> Method:
 class Rounding(Method):
     marks: tuple[str, ...] = ()
     dtypes = floats.DTYPES
+    stacked_parts: ClassVar = {"": "weight", "_bias": "bias"}
     granule: int
     """K has to be a multiple of it. Other layers stay dense."""
 
     def select(self, skeleton: Any) -> None:
-        """Towers, the head, tied layers and those that the architecture wants in fp32 stay dense."""
-        for name, _ in skeleton.named_parameters():
-            if "experts" in name:
-                raise ValueError(
-                    f"{self.settings.path} describes a mixture of experts ({name}), which quantize can't pack"
-                )
+        """Towers, the head, routers, tied layers and those that the architecture wants in fp32 stay dense."""
         has_towers = skeleton.config.get_text_config() is not skeleton.config
         inside = set((skeleton.get_decoder() if has_towers else skeleton).modules())
         tied = {*skeleton.all_tied_weights_keys, *skeleton.all_tied_weights_keys.values()}
@@ -52,7 +48,8 @@ class Rounding(Method):
         }
 
     def is_quantised(self, slot: Slot) -> bool:
-        is_selected = slot.role == "linear" and slot.name in self._selected
+        module = slot.name.rsplit(".", 2)[0] if slot.role == "expert" else slot.name
+        is_selected = slot.role in ("linear", "expert") and module in self._selected
         return is_selected and "weight" in slot and slot.k % self.granule == 0
 
 
