@@ -38,6 +38,7 @@ def _plans(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[tuple[Device,
     """Any other module of ours that launches kernels has a `backend`, buffers, and `plans` as weights do."""
     planners: dict[tuple, Any] = {}
     module: Any
+    planner: Any
     for module in model.modules():
         if isinstance(module, PackedLinear):
             planner, kind = module._packed, kind_of(module._packed)
