@@ -17,9 +17,14 @@ def sum_over_lanes(value: Float32, lanes: int) -> Float32:
     return value
 
 
-def of_each_warp(value: Any, thread: Int32, threads: int) -> list[Any]:
-    """Every thread gets each warp's value, through a word of shared memory for each. Warps come in fours."""
-    ptx.store("shared", shared_base() + 4 * (thread >> 5), [value], when=thread & 31 == 0)
+def of_each_warp(value: Any, thread: Int32, threads: int, scratch: Int32 | None = None) -> list[Any]:
+    """Every thread gets each warp's value, through a word of shared memory for each, by default the first."""
+    scratch, warps = shared_base() if scratch is None else scratch, threads // WARP
+    ptx.store("shared", scratch + 4 * (thread >> 5), [value], when=thread & 31 == 0)
     cute.arch.sync_threads()
-    offsets = range(0, 4 * threads // WARP, 16)
-    return [each for at in offsets for each in ptx.load("shared", shared_base() + at, 4, type(value))]
+    loads = [(first, 4) for first in range(0, warps - 3, 4)] + [
+        (last, 1) for last in range(warps & -4, warps)
+    ]
+    return [
+        each for first, count in loads for each in ptx.load("shared", scratch + 4 * first, count, type(value))
+    ]

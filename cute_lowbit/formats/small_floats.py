@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.gemm.arguments import Operands, Scales
+from cute_lowbit.gemm.arguments import Matrix, Operands, Scales
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
 from cute_lowbit.layers.format import (
@@ -55,20 +55,30 @@ class SmallFloats(Format):
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
         return self.product(choice, x, tensors)
 
+    def matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors, m: int = 1) -> Matrix | None:
+        return (
+            self._matrix(choice, dtype, tensors) if choice.for_kernels and dtype in self.ACTIVATIONS else None
+        )
+
+    def _matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors) -> Matrix:
+        assert choice.device is not None
+        check_target(choice.device)
+        weights, scales = tensors["weights"], tensors.get("output_scales")
+        rows, sm = len(weights) * UNIT_ROWS, int(choice.device.target.removeprefix("sm_").removesuffix("a"))
+        by_output = None if scales is None else Scales(None, scales, rows // len(scales))
+        described = (self.encoding(dtype, sm), rows, 8 * ceil_div(self.k, 8), weights, self.random_units)
+        return Matrix(*described, tensors.get("bias"), scales=by_output)
+
     def product(self, choice: Choice, x: Buffer, tensors: Tensors, after_pre_pass: bool = False) -> Plan:
         weights, scales, bias = tensors["weights"], tensors.get("output_scales"), tensors.get("bias")
-        rows = len(weights) * UNIT_ROWS
-        out = x.new_empty((*x.shape[:-1], rows))
+        out = x.new_empty((*x.shape[:-1], len(weights) * UNIT_ROWS))
         if choice.for_kernels is None:
             return call(self._reference, (x, weights, scales, bias), out) + resized(out, self.n)
         checks.half_operand(x)
-        check_target(choice.for_kernels)
-        plan = resized(x, 8 * ceil_div(self.k, 8))
-        by_output = None if scales is None else Scales(None, scales, rows // len(scales))
-        operands = Operands(plan.result, weights, out, bias, scales=by_output, after_pre_pass=after_pre_pass)
-        sm = int(choice.for_kernels.target.removeprefix("sm_").removesuffix("a"))
-        plan += self.on_kernels(choice, self.encoding(x.dtype, sm), operands, tensors)
-        return plan + resized(out, self.n)
+        matrix = self._matrix(choice, x.dtype, tensors)
+        plan = resized(x, matrix.k)
+        operands = matrix.operands(plan.result, out, after_pre_pass=after_pre_pass)
+        return plan + self.on_kernels(choice, matrix.encoding, operands, tensors) + resized(out, self.n)
 
     def on_kernels(self, choice: Choice, encoding: Encoding, operands: Operands, tensors: Tensors) -> Plan:
         return product(choice, encoding, operands, self.random_units)

@@ -4,7 +4,7 @@ Each kind of kernel is trusted on a device once a small product there has agreed
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,19 +13,18 @@ import torch
 
 from cute_lowbit import sim
 from cute_lowbit.gemm import select
-from cute_lowbit.gemm.arguments import Operands, Scales
+from cute_lowbit.gemm.arguments import Operands, Sample, Scales, Sorted
 from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_K, UNIT_ROWS, Encoding, GemmSpec
+from cute_lowbit.ops.steps import Gate
 from cute_lowbit.runtime.devices import SIMULATED, Device
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call
 
-Sample = Callable[[int, int, torch.Generator], tuple[torch.Tensor, torch.Tensor | None]]
-"""From N, K and a generator to random weights of ordinary size in an encoding, and their table."""
-
 # Sums in another order may round to the next 16-bit float. A wrong layout is off by the whole value.
 _FLOAT_TOLERANCE = 2**-6
 _FEW_TOKENS = STREAMED_TOKENS + 1
+_EXPERTS = 2
 _CLUSTERS = {1: "persistent", 2: "pair", 4: "two pairs"}
 
 verdicts: dict[tuple[Device, Encoding], dict[str, bool]] = {}
@@ -82,12 +81,7 @@ class Check:
 
     def fault(self, trial: Trial) -> str:
         """Empty if all is well."""
-        # From the layer's menu, so that a build of that layer has it.
-        menu = select.menu(
-            self.device, select.BASELINE, self.layer._replace(encoding=self.layer.encoding.plain)
-        )
-        proven = next(tile for tile in menu if tile.tokens > STREAMED_TOKENS)
-        want = self.product(trial, Choice(self.device, tile=proven))
+        want = self.product(trial, Choice(self.device, tile=self.proven()))
         if not (want.isfinite().all() and want.any(dim=0).all()):
             return "its sample gives outputs that are zero or not finite, which would prove nothing"
         try:
@@ -99,20 +93,56 @@ class Check:
         close = (got - want).abs() <= tolerance * want.abs().amax(dim=0)
         return "" if close.all() else f"{int((~close).sum())} of {close.numel()} outputs differ"
 
+    def proven(self) -> Any:
+        """From the layer's menu, so that a build of that layer has it."""
+        menu = select.menu(
+            self.device, select.BASELINE, self.layer._replace(encoding=self.layer.encoding.plain)
+        )
+        return next(tile for tile in menu if tile.tokens > STREAMED_TOKENS)
+
+    def grouping(self, m: int, tile: Any) -> tuple[torch.Tensor | None, Gate | None]:
+        """The table of `Sorted` groups, and their gate."""
+        return None, None
+
     def product(self, trial: Trial, choice: Choice) -> torch.Tensor:
         """The operands are the same whichever tile multiplies them."""
         (m, n, k), encoding, generator = trial.shape, self.layer.encoding, torch.Generator().manual_seed(0)
         with torch.device("cpu"):
             x = select.mainloop_of(trial.tile).sample_x(encoding, m, k, generator)
             scales = [torch.randint(1, 8, (size,), generator=generator).float() for size in (m, n)]
-            tensors = [x, *self.sample(n, k, generator), *scales]
+            tiles, gate = self.grouping(m, choice.tile)
+            tensors = [x, *self.sample(n, k, generator), *scales, tiles]
         is_simulated = self.device.ordinal == SIMULATED
         place = "cpu" if is_simulated else f"cuda:{self.device.ordinal}"
         given = [None if tensor is None else tensor.to(place) for tensor in tensors]
         # The caller's simulation should count only the caller's product.
         with sim.simulate(self.device.target) if is_simulated else nullcontext():
-            out = _product.run_as(choice, encoding if choice.tile == trial.tile else encoding.plain, *given)
+            out = _product.run_as(
+                choice, encoding if choice.tile == trial.tile else encoding.plain, gate, *given
+            )
         return out.cpu().double()
+
+
+@dataclass(frozen=True)
+class GroupedCheck(Check):
+    """Of the tiles that experts can come to."""
+
+    gate: Gate | None
+
+    def trials(self) -> list[Trial]:
+        """One worker takes whole and ragged tiles of two experts, along both tokens and features."""
+        tile, kind = self.tiles[0], f"experts, {self.gate.activation}" if self.gate else "experts"
+        n, stages = _EXPERTS * (tile.features + 2 * UNIT_ROWS), tile.stages // 4 + 1
+        shape = (tile.tokens + _FEW_TOKENS, n, stages * tile.depth * UNIT_K)
+        return [Trial(kind, tile, shape, 1, Cut(1, stages))]
+
+    def proven(self) -> Any:
+        return select.for_groups(self.device, select.BASELINE, self.layer, 2 * STREAMED_TOKENS)
+
+    def grouping(self, m: int, tile: Any) -> tuple[torch.Tensor | None, Gate | None]:
+        later = [[1, first, min(first + tile.tokens, m), 0] for first in range(_FEW_TOKENS, m, tile.tokens)]
+        rows = [[1 + len(later), 0, 0, 0], [0, 0, _FEW_TOKENS, 0], *later]
+        return torch.tensor(rows, dtype=torch.int32), self.gate
 
 
 def _trials(tile: Any) -> Iterator[Trial]:
@@ -143,17 +173,22 @@ def _is_capturing(device: Device) -> bool:
 def _product(
     choice: Choice,
     encoding: Encoding,
+    gate: Gate | None,
     x: Buffer,
     weights: Buffer,
     table: Any,
     tokens: Buffer,
     features: Buffer,
+    tiles: Buffer | None,
 ) -> Plan:
     assert choice.device is not None
-    out = x.new_empty((len(x), len(features)), dtype=torch.bfloat16 if encoding.is_integer else x.dtype)
-    operands = Operands(
-        x, weights, out, table=table, scales=Scales(tokens, features, 1), weights_static=False
+    groups = None if tiles is None else Sorted(_EXPERTS, choice.tile.tokens, tiles)
+    n = len(features) // (_EXPERTS if groups else 1)
+    out = x.new_empty(
+        (len(x), n // (2 if gate else 1)), dtype=torch.bfloat16 if encoding.is_integer else x.dtype
     )
+    scales = Scales(tokens, features, 1)
+    operands = Operands(x, weights, out, None, table, scales, weights_static=False, gate=gate, groups=groups)
     poison = call(torch.Tensor.fill_, (out, torch.nan))
-    spec, tile = GemmSpec(encoding, len(features), x.shape[-1]), choice.tile
+    spec, tile = GemmSpec(encoding, n, x.shape[-1]), choice.tile
     return poison + select.mainloop_of(tile).plan(tile, choice.device, spec, operands, choice.cut)

@@ -8,11 +8,12 @@ import torch
 
 from cute_lowbit.gemm import cost
 from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.schedule import Cut, Grid
-from cute_lowbit.gemm.spec import Arguments, Encoding, GemmSpec, Placement, Schedule
+from cute_lowbit.gemm.spec import UNIT_ROWS, Arguments, Encoding, GemmSpec, Placement, Schedule
 from cute_lowbit.runtime import settings
 from cute_lowbit.runtime.devices import Device
-from cute_lowbit.runtime.hardware import smem_for_occupancy
+from cute_lowbit.runtime.hardware import ceil_div, smem_for_occupancy
 from cute_lowbit.runtime.plan import Plan, launch
 from cute_lowbit.runtime.recipe import Recipe
 
@@ -25,7 +26,7 @@ class Mainloop(ABC, Generic[Tile]):
     tile_type: type[Tile]
     """It has `tokens`, `features`, `depth`, `split_k`, `shared_bytes` and `blocks_per_sm`."""
     kernel: str
-    """Its class. The constructor takes an encoding and a tile."""
+    """Its class. The constructor takes an encoding, a tile and any `Fusion`."""
     rates: cost.Rates
     is_proven = True
     """Whether it has run on hardware. If not, `auto` checks it on first use."""
@@ -38,8 +39,13 @@ class Mainloop(ABC, Generic[Tile]):
     def candidates(self, device: Device, spec: GemmSpec) -> Iterable[Tile]:
         """Tiles that fit the device and the problem."""
 
-    def recipe(self, encoding: Encoding, tile: Tile) -> Recipe:
-        return Recipe(self.kernel, (encoding, tile))
+    def recipe(self, encoding: Encoding, tile: Tile, fusion: Fusion = PLAIN) -> Recipe:
+        return Recipe(self.kernel, (encoding, tile) if fusion == PLAIN else (encoding, tile, fusion))
+
+    def takes_steps(self, tile: Tile, operands: Operands) -> bool:
+        """Whether its epilogue can. The first-use check tries them only with groups."""
+        is_checked = self.is_proven or operands.groups is not None
+        return is_checked and not operands.order and operands.out.itemsize == 2
 
     def cost(self, tile: Tile, device: Device, spec: GemmSpec, m: int) -> float:
         """Estimated clocks. The selector takes the least."""
@@ -66,8 +72,14 @@ class Mainloop(ABC, Generic[Tile]):
         self, tile: Tile, device: Device, spec: GemmSpec, operands: Operands, cut: Cut | None = None
     ) -> Arguments:
         m, size = operands.m, tile.shared_bytes(self.recipe(spec.encoding, tile).arguments[0])
-        cut = cut or self.cheapest(tile, device, spec, m)[1]
-        schedule = self.schedule(tile, self.grid(tile, device, spec, m), cut, m)
+        grid = self.grid(
+            tile, device, spec, operands.groups.most_tiles * tile.tokens if operands.groups else m
+        )
+        if operands.groups:
+            grid, cut = grid._replace(row_blocks=ceil_div(spec.n, tile.features)), grid.uncut
+        elif operands.gate:
+            grid = grid._replace(row_blocks=min(grid.row_blocks, spec.n // (2 * UNIT_ROWS)))
+        schedule = self.schedule(tile, grid, cut or self.cheapest(tile, device, spec, m)[1], m)
         if schedule.workers * tile.split_k <= _usable_sms(tile, device) and self.keeps_blocks_apart(operands):
             size = max(size, smem_for_occupancy(device.shared_bytes, 1))
         return Arguments(operands.problem(), schedule, Placement(settings.switches.pdl, size))
@@ -77,7 +89,8 @@ class Mainloop(ABC, Generic[Tile]):
     ) -> Plan:
         """The launch, after any kernel that makes the activations that the tile reads."""
         arguments = self.arguments(tile, device, spec, operands, cut)
-        return launch(self.recipe(spec.encoding, tile), arguments, operands.out, static=operands.static)
+        recipe = self.recipe(spec.encoding, tile, operands.fusion())
+        return launch(recipe, arguments, operands.out, static=operands.static)
 
     def sample_x(self, encoding: Encoding, m: int, k: int, generator: torch.Generator) -> torch.Tensor:
         """Random activations, for which it gives what the baseline does with `encoding.plain`."""

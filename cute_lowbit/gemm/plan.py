@@ -1,54 +1,47 @@
-"""Planning the product of activations and packed weights, in any format."""
+"""Planning the product of activations and packed weights, in any format.
+
+What the operands ask for around it runs inside its kernel where the tile allows, and else before or after.
+"""
 
 from dataclasses import replace
+from typing import Any
 
 from cute_lowbit.gemm import first_use, select
-from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.arguments import Operands, Sample
 from cute_lowbit.gemm.mma.config import MmaTile
-from cute_lowbit.gemm.spec import Encoding, GemmSpec
-from cute_lowbit.ops.gather import gather
-from cute_lowbit.runtime.devices import Device
-from cute_lowbit.runtime.hardware import ceil_div
-from cute_lowbit.runtime.plan import Buffer, Choice, Plan, Proviso, launch
-from cute_lowbit.runtime.recipe import Recipe
+from cute_lowbit.gemm.mma.mainloop import streaming_tile
+from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, Encoding, GemmSpec
+from cute_lowbit.ops import rowwise
+from cute_lowbit.ops.steps import Source
+from cute_lowbit.runtime.hardware import REGISTER_FILE, ceil_div
+from cute_lowbit.runtime.plan import Choice, Plan, Proviso
 
-# The product gathers a single token itself if the token leaves room for weights, and the map fits registers.
-_FUSED_INPUTS_PER_THREAD = 64
-_FUSED_MOST_K = 8192
-# A layer this large has several blocks for each SM, and every one would repeat the gather.
-_FUSED_MOST_WEIGHTS = 2**26 + 2**25
-_FUSED_ROOM_STEP = 4096
+# The product takes in the source of a single token that leaves room for weights, and fits its registers.
+_SOURCED_MOST_K, _SOURCED_K_STEP = 8192, 2048
+_SOURCE_REGISTERS, _OTHER_REGISTERS = 96, 24
+# A layer this large has several blocks for each SM, and every one would repeat the work.
+_SOURCED_MOST_WEIGHTS = 2**26 + 2**25
 
 
-def product(
-    choice: Choice,
-    encoding: Encoding,
-    operands: Operands,
-    sample: first_use.Sample | None = None,
-    x_map: Buffer | None = None,
-) -> Plan:
-    """For at least one token. With a static `x_map`, the weights meet `x[..., x_map]`.
+def product(choice: Choice, encoding: Encoding, operands: Operands, sample: Sample | None = None) -> Plan:
+    """For at least one token. Where there are steps, the result may be another buffer than `operands.out`.
 
     `sample` is for the check of a mainloop that has not run on hardware. Without one, there is no check.
     """
-    device, backend, m = choice.device, choice.backend, operands.m
+    device, backend = choice.device, choice.backend
     assert device is not None
-    spec = GemmSpec(encoding, operands.out.shape[-1], (operands.x if x_map is None else x_map).shape[-1])
-    menu, plan = select.menu(device, backend, spec), Plan()
-    # A map as wide as x is a permutation.
-    may_fuse = x_map is not None and m == 1 and spec.k == operands.x.shape[-1] and choice.tile is None
-    recipe = _gathering(device, backend, spec) if may_fuse else None
-    if recipe:
-        operands = operands._replace(table=x_map)
-        spec, tile = spec._replace(encoding=recipe.arguments[0]), recipe.arguments[1]
-        arguments = select.mainloop_of(tile).arguments(tile, device, spec, operands, choice.cut)
-        plan = launch(recipe, arguments, operands.out, static=operands.static)
-    else:
-        tile = choice.tile or select.choose(device, backend, spec, m)
-        if x_map is not None:
-            plan = gather.plan(choice, operands.x, x_map)
-            operands = operands._replace(x=plan.result, after_pre_pass=True)
-        plan += select.mainloop_of(tile).plan(tile, device, spec, operands, choice.cut)
+    spec, plan = GemmSpec(encoding, operands.n, operands.k), Plan()
+    menu = select.menu(device, backend, spec)
+    roomy = _with_room_for_source(choice, spec, operands)
+    if operands.source and not roomy:
+        plan = rowwise.plan(choice, operands.x, operands.source)
+        made = (
+            operands.with_codes(*plan.results)
+            if operands.source.quantiser
+            else operands._replace(x=plan.result)
+        )
+        operands = made._replace(source=Source(), after_pre_pass=True)
+    plan += on_tile(choice, _tile(choice, roomy or spec, operands), roomy or spec, operands)
     # Even if this M does not use it: a graph of more tokens may be captured after a warm-up with one.
     unproven = [tile for tile in menu if not select.mainloop_of(tile).is_proven]
     if unproven and sample and backend == "auto" and choice.tile is None:
@@ -57,11 +50,42 @@ def product(
     return replace(plan, menu=menu)
 
 
-def _gathering(device: Device, backend: str, spec: GemmSpec) -> Recipe | None:
-    if spec.k > _FUSED_MOST_K or spec.n * spec.k > _FUSED_MOST_WEIGHTS:
+def on_tile(choice: Choice, tile: Any, spec: GemmSpec, operands: Operands) -> Plan:
+    """The product, and after it the steps that its epilogue can't take."""
+    assert choice.device is not None
+    mainloop, out, order = select.mainloop_of(tile), operands.out, operands.order
+    if not operands.has_steps or mainloop.takes_steps(tile, operands):
+        return mainloop.plan(tile, choice.device, spec, operands, choice.cut)
+    if order:
+        plan = on_tile(choice, tile, spec, operands._replace(order=None))
+        return plan + rowwise.plan(choice, plan.result, Source(x_map=order.x_map))
+    sums = out.new_empty((*out.shape[:-1], spec.n))
+    plan = on_tile(choice, tile, spec, operands._replace(out=sums, gate=None, residual=None))
+    return plan + rowwise.plan(choice, sums, Source(), operands.gate, operands.residual)
+
+
+def _tile(choice: Choice, spec: GemmSpec, operands: Operands) -> Any:
+    device: Any = choice.device
+    tile = choice.tile or select.choose(device, choice.backend, spec, operands.m)
+    if operands.gate and tile.tokens <= STREAMED_TOKENS and tile.features % (2 * UNIT_ROWS):
+        return streaming_tile(
+            device, spec.encoding, tile.features // UNIT_ROWS, spec.k, tile.tokens, pairs=True
+        )
+    return tile
+
+
+def _with_room_for_source(choice: Choice, spec: GemmSpec, operands: Operands) -> GemmSpec | None:
+    """If the kernel should make its own activations: the product with room for them, as a table."""
+    source, encoding = operands.source, spec.encoding
+    is_small = operands.m == 1 and spec.k <= _SOURCED_MOST_K and spec.n * spec.k <= _SOURCED_MOST_WEIGHTS
+    if not (source and is_small and source.fits_kernels(operands.x)) or encoding.table_bytes or choice.tile:
         return None
-    roomy = spec.encoding._replace(table_bytes=_FUSED_ROOM_STEP * ceil_div(2 * spec.k, _FUSED_ROOM_STEP))
-    tile = select.choose(device, backend, spec._replace(encoding=roomy), 1)
-    if not isinstance(tile, MmaTile) or spec.k > _FUSED_INPUTS_PER_THREAD * tile.threads:
+    kind, values = source.kind(operands.x.dtype), _SOURCED_K_STEP * ceil_div(spec.k, _SOURCED_K_STEP)
+    room = values * encoding.operand.itemsize + kind.scratch_bytes
+    roomy = spec._replace(encoding=encoding._replace(table_bytes=room))
+    tile = _tile(choice, roomy, operands)
+    if not isinstance(tile, MmaTile):
         return None
-    return Recipe(f"{__package__}.mma.gathering_kernel.GatheringMmaGemm", (roomy, tile))
+    registers = ceil_div(values, 8 * tile.threads) * (4 + 4 * kind.normalises + 8 * kind.gathers)
+    spare = REGISTER_FILE // (tile.threads * tile.blocks) - _OTHER_REGISTERS
+    return roomy if registers <= min(spare, _SOURCE_REGISTERS) else None

@@ -70,6 +70,11 @@ def choose(device: Device, backend: str, spec: GemmSpec, m: int) -> Any:
     return _modelled_choice(device, backend, spec, m, settings.switches)
 
 
+def for_groups(device: Device, backend: str, spec: GemmSpec, tokens: int) -> Any:
+    """The best tile of so many tokens for a product of many waves, among those that need no cluster."""
+    return _for_groups(device, backend, spec, tokens, settings.switches)
+
+
 def mainloop_of(tile: Any) -> Mainloop:
     return next(each for each in MAINLOOPS if type(tile) is each.tile_type)
 
@@ -100,6 +105,17 @@ def _modelled_choice(
     device: Device, backend: str, spec: GemmSpec, m: int, switches: settings.Switches
 ) -> Any:
     return min(_comparable(_modelled_menu(device, backend, spec, switches), m), key=_cost(device, spec, m))
+
+
+@lru_cache(maxsize=1024)
+def _for_groups(
+    device: Device, backend: str, spec: GemmSpec, tokens: int, switches: settings.Switches
+) -> Any:
+    alone = [
+        tile for tile in candidates(device, backend, spec) if tile.split_k * getattr(tile, "abreast", 1) == 1
+    ]
+    fitting = [tile for tile in _comparable(tuple(alone), tokens) if tile.tokens == tokens]
+    return min(fitting, key=_cost(device, spec, tokens * device.sm_count), default=None)
 
 
 @lru_cache(maxsize=1024)

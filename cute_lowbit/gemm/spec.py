@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cute_lowbit.runtime.arguments import Int, Pointer
+from cute_lowbit.runtime.arguments import Int, Optional, Pointer
 
 UNIT_ROWS = 16
 UNIT_K = 128
@@ -103,6 +103,10 @@ class Problem(NamedTuple):
     """`segment(n)` is `n // scale_width`, plus one for every edge that n has reached."""
     weights_static: Int
     """Whether all inputs but x and token_scales are older than the previous kernel, and may be read early."""
+    source: Optional = ()
+    steps: Optional = ()
+    groups: Optional = ()
+    """These are the arguments of the parts of a `Fusion`."""
 
 
 class Schedule(NamedTuple):

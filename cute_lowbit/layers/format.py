@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.nn.functional import pad
 
+from cute_lowbit.gemm.arguments import Matrix
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, every_plan
@@ -63,6 +64,13 @@ class Format(ABC):
     @abstractmethod
     def rows(self, tensors: Tensors, inputs: range, with_bias: bool) -> "PackedWeights":
         """The weights that take only those inputs."""
+
+    def matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors, m: int = 1) -> Matrix | None:
+        """The layer as one product of kernels, if that is all it is for m tokens of that dtype.
+
+        Fused steps and experts build on it. Where there is none, they call `plan`.
+        """
+        return None
 
     @classmethod
     def join(cls, parts: Sequence["PackedWeights"]) -> "PackedWeights | None":

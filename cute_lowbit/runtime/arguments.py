@@ -11,6 +11,8 @@ Pointer = Annotated[Any, "Int64"]
 Int = Annotated[Any, "Int32"]
 Long = Annotated[Any, "Int64"]
 Float = Annotated[Any, "Float32"]
+Optional = Annotated[Any, ()]
+"""An empty tuple, unless the kernel's own `layout` has others in its place."""
 
 
 def flatten(value: Any) -> Iterator[Any]:

@@ -29,7 +29,9 @@ class Compiled(NamedTuple):
 
 def compile_kernel(recipe: Recipe, target: str, entry: str) -> Compiled:
     kernel = pkgutil.resolve_name(recipe.kernel)(*recipe.arguments)
-    layout = arguments.dsl_types(get_type_hints(kernel.__call__)["arguments"])
+    layout = getattr(kernel, "layout", None) or arguments.dsl_types(
+        get_type_hints(kernel.__call__)["arguments"]
+    )
     types = [getattr(cutlass, name) for name in arguments.flatten(layout)]
 
     def launch(*flat: Any) -> None:

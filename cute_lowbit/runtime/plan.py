@@ -72,7 +72,10 @@ class Plan:
     proviso: Proviso | None = None
 
     def __add__(self, later: "Plan") -> "Plan":
-        proviso = self.proviso or later.proviso
+        first, second = self.proviso, later.proviso
+        proviso = first or second
+        if first and second:
+            proviso = first._replace(holds=lambda: first.holds() and second.holds())
         return Plan(self.steps + later.steps, later.results, self.menu + later.menu, proviso)
 
     @property

@@ -21,7 +21,8 @@ class Recipe(NamedTuple):
     """A kernel's class by its dotted name, and the arguments of its constructor.
 
     The constructor fixes the configuration, `__call__(arguments, stream)` is host code that launches, and
-    `kernel` runs on the device. The annotation of `arguments` is all that the compiler needs to build it.
+    `kernel` runs on the device. The annotation of `arguments` is all that the compiler needs to build it,
+    unless they depend on the configuration and the kernel has their `layout`.
     """
 
     kernel: str
@@ -29,7 +30,8 @@ class Recipe(NamedTuple):
 
     def key(self, target: str, toolkit: int) -> str:
         """A file name and C symbol that covers all that a build depends on, bar the DSL's version."""
-        classes = (self.kernel, *(each.decoder for each in self.arguments if hasattr(each, "decoder")))
+        named = (getattr(each, part, None) for each in self.arguments for part in ("decoder", "scheduler"))
+        classes = (self.kernel, *filter(None, named))
         sources = _source_hash(tuple(name.rpartition(".")[0] for name in classes))
         host = (platform.machine(), toolchain.runtime_major(), toolchain.dsl_options())
         digest = hashlib.sha256(repr((self, sources, host)).encode()).hexdigest()

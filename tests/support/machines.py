@@ -1,5 +1,6 @@
 """The places where a test can run an operation: the reference, the simulator and a real GPU."""
 
+import itertools
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -72,3 +73,14 @@ def gpu_only(test):
 def sampled(cases, keep):
     """All are for `-m exhaustive`, and those that `keep(*case)` are in the default run instead."""
     return [pytest.param(*case, marks=[] if keep(*case) else [pytest.mark.exhaustive]) for case in cases]
+
+
+def crossed(machines, cases, keep):
+    """Every case on every machine. Of simulated ones, a default run has the (target, *case) to `keep`."""
+    crossing = []
+    for each, case in itertools.product(machines, cases):
+        machine = each.values[0]
+        is_kept = machine.target in ("cpu", "cuda") or (machine.target, *case) in keep
+        marks = [*each.marks, *[pytest.mark.exhaustive] * (not is_kept)]
+        crossing.append(pytest.param(machine, *case, marks=marks, id="-".join([each.id, *map(str, case)])))
+    return crossing

@@ -21,7 +21,7 @@ class WorkLister(Gemm):
 
     @cute.kernel
     def kernel(self, problem: Problem, schedule: Schedule):
-        for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
+        for turn in cutlass.range(self.scheduler.turns(problem, schedule), unroll=1):
             row = turn * Int32(cute.arch.grid_dim()[0]) + Int32(cute.arch.block_idx()[0])
             work = self.scheduler.work(problem, schedule, turn)
             for field in cutlass.range_constexpr(len(Work._fields)):

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import pad
 
 from cute_lowbit.formats.bitnet import layout, wmma
-from cute_lowbit.gemm.arguments import MAX_SCALE_EDGES, Operands, Scales
+from cute_lowbit.gemm.arguments import MAX_SCALE_EDGES, Matrix, Operands, Scales
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS
 from cute_lowbit.layers.format import (
@@ -23,7 +23,7 @@ from cute_lowbit.layers.format import (
     stacked_vectors,
     stacked_weights,
 )
-from cute_lowbit.ops.quantize import quantize
+from cute_lowbit.ops.quantize import quantize, work_dtype
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, every_plan, resized
 
@@ -111,13 +111,24 @@ class BitNet(Format):
     def dequantize(self, tensors: Tensors) -> torch.Tensor:
         return self.ternary(tensors) * self.feature_scales(tensors)[:, None]
 
+    def matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors, m: int = 1) -> Matrix | None:
+        if choice.for_kernels is None or wmma.is_chosen(choice) or len(self.scale_edges) > MAX_SCALE_EDGES:
+            return None
+        packed, k = tensors["weights"], 4 * tensors["weights"].shape[1]
+        return Matrix(
+            *(layout.encoding(k, self.fragment_layout), len(packed), k, packed, _random_units),
+            bias=tensors.get("bias"),
+            scales=Scales(None, tensors["scales"], self.scale_width, self.scale_edges),
+            quantiser=work_dtype(dtype, self.quantises_in_fp32),
+        )
+
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
         plan = quantize.plan(choice, x, self.quantises_in_fp32)
         a, s = plan.results
         return plan + self.product(choice, a, s, dtype, tensors, after_pre_pass=True)
 
     def product(
-        self, choice: Choice, a: Buffer, s: Buffer, dtype: torch.dtype, tensors: Tensors, **timing: bool
+        self, choice: Choice, a: Buffer, s: Buffer, dtype: torch.dtype, tensors: Tensors, **timing: Any
     ) -> Plan:
         """Of activations that are already quantised. `timing` is as for `Operands`."""
         packed, bias, (rows, quarter_k) = tensors["weights"], tensors.get("bias"), tensors["weights"].shape

@@ -11,12 +11,12 @@ from cute_lowbit.formats.fp4 import activations, layout, numbers
 from cute_lowbit.formats.fp4.layout import Layout
 from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK, SCALE_DTYPES
 from cute_lowbit.gemm import select
-from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.arguments import Matrix, Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import BLOCK_SCALED, STREAMED_TOKENS, UNIT_ROWS, Encoding
 from cute_lowbit.layers.format import PackedWeights, Stacked, Tensors, joined_biases, kernel_vector, pick
 from cute_lowbit.runtime import checks
-from cute_lowbit.runtime.plan import Buffer, Choice, Plan
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer
 
 BLOCKS = {"nvfp4": NVFP4_BLOCK, "mxfp4": MXFP4_BLOCK}
 _MODES = ("exact", "fp4", "auto")
@@ -113,6 +113,10 @@ class Fp4(small_floats.SmallFloats):
     @property
     def _scales_inputs(self) -> bool:
         return self.activations == "fp4" and self.input_shape is not None
+
+    def matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors, m: int = 1) -> Matrix | None:
+        matrix = None if self.activations == "fp4" else super().matrix(choice, dtype, tensors)
+        return None if matrix and self._takes_fp4_cores(choice, buffer(m, self.k, dtype=dtype)) else matrix
 
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
         is_native = self._takes_fp4_cores(choice, x)

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cute_lowbit.formats.gptq import fields, layout, q4_matrix
 from cute_lowbit.formats.gptq.config import Config, Zeros, decode_zeros, encode_zeros, read_zeros
 from cute_lowbit.formats.gptq.layout import Columns, Layout
-from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.arguments import Matrix
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_ROWS
 from cute_lowbit.layers.format import (
@@ -128,17 +128,27 @@ class Gptq(Format):
         dtype = tensors["idle_scales"].dtype
         return layout.dequantize(tensors["weights"], self.k, self.layout, _columns(tensors), dtype)[: self.n]
 
+    def matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors, m: int = 1) -> Matrix | None:
+        if choice.for_kernels is None or dtype not in self.ACTIVATIONS:
+            return None
+        weights, encoding = tensors["weights"], layout.encoding(self.layout, dtype)
+        sizes, sample = (
+            (len(weights) * UNIT_ROWS, 8 * ceil_div(self.k, 8)),
+            partial(layout.random_units, self.layout),
+        )
+        return Matrix(encoding, *sizes, weights, sample, tensors.get("bias"), x_map=tensors.get("x_map"))
+
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
         weights, x_map, bias = (tensors.get(name) for name in self.OPERANDS)
         out = x.new_empty((*x.shape[:-1], tensors["weights"].shape[0] * UNIT_ROWS))
-        if choice.for_kernels is None:
+        if choice.for_kernels:
+            checks.half_operand(x)
+        if matrix := self.matrix(choice, x.dtype, tensors):
+            plan = resized(x, matrix.k)
+            plan += product(choice, matrix.encoding, matrix.operands(plan.result, out), matrix.sample)
+        else:
             plan = Plan(results=(x,)) if x_map is None else gather.plan(choice, x, x_map)
             plan += call(layout.product, (plan.result, weights, self.layout, bias), out)
-        else:
-            checks.half_operand(x)
-            plan, sample = resized(x, 8 * ceil_div(self.k, 8)), partial(layout.random_units, self.layout)
-            operands = Operands(plan.result, tensors["weights"], out, bias)
-            plan += product(choice, layout.encoding(self.layout, x.dtype), operands, sample, x_map)
         return plan + resized(out, self.n)
 
     def function_plans(self, choice: Choice, tensors: Tensors) -> Iterator[Plan]:

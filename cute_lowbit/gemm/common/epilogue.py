@@ -12,9 +12,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
-from cute_lowbit.device import ptx
+from cute_lowbit.device import dtypes, ptx
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.smem import staging_pitch
+from cute_lowbit.gemm.common.steps import EpilogueSteps, Run, features_of
 from cute_lowbit.gemm.spec import ABSENT, BF16, FP16, FP32, UNIT_ROWS, Problem, dtype_of
 from cute_lowbit.runtime.hardware import ceil_div
 
@@ -62,21 +63,25 @@ class Epilogue:
         self, gemm: Gemm, threads: int, tokens: int, features: int, round_tokens: int, teams: int = 1
     ) -> None:
         """`teams` is how many teams share the patch, each draining some of its tokens."""
-        self.sum_type = gemm.sum_type
+        self.sum_type, self.stored_feature = gemm.sum_type, gemm.stored_feature
+        self.steps = EpilogueSteps(gemm.fusion.steps) if gemm.fusion.steps else None
+        self.is_gated = gemm.fusion.gate is not None
+        self.columns = features // 2 if self.is_gated else features
         self.divided = gemm.sum_type is Int32
         self.scaled = self.divided or gemm.encoding.scales_features
         self.gain = float(gemm.decoder.gain)
         self.threads, self.tokens, self.features = threads, tokens, features
         self.pitch = staging_pitch(features)
         # A small patch is a matter of latency, so it is spread over as many threads as there are.
-        outputs_per_thread = ceil_div(round_tokens * features, threads * teams)
-        self.width = 4 if outputs_per_thread > 2 or features > 2 * threads else 2
-        self.row_threads = features // self.width
+        outputs_per_thread = ceil_div(round_tokens * self.columns, threads * teams)
+        self.width = 4 if outputs_per_thread > 2 or self.columns > 2 * threads else 2
+        self.row_threads = self.columns // self.width
         self.team_rows = threads // self.row_threads
         self.pass_rows = self.team_rows * teams
         # Later rounds' sums are still in registers, which leaves room for fewer tokens at a time.
         unrolls = (4, 2) if round_tokens == tokens else (2,)
         self.unroll = next((n for n in unrolls if round_tokens % (n * self.pass_rows) == 0), 1)
+        self.takes_one_pass = tokens <= self.unroll * self.pass_rows
 
     def biases(self, scale_buffer: Int32, feature: Int32) -> Int32:
         """Where `publish` puts a feature's bias."""
@@ -103,11 +108,34 @@ class Epilogue:
         tokens = [cutlass.min(first_token + index, problem.m - 1) for index in indices]
         return [_fetch(problem.token_scales, token, dtype_of(problem, "token_scales")) for token in tokens]
 
+    def as_fetched(self, value: Float32) -> list[Int32]:
+        """A scale that the kernel has worked out itself, where the problem says that they are fp32."""
+        return [Int32(0), ptx.bitcast(value, Int32)]
+
+    def fetch_runs(self, problem: Problem, thread: Int32, corner: tuple, extent: tuple) -> list[Run]:
+        """What the steps read, ahead of the mainloop, if it takes few registers. It is for `drain`."""
+        row, column = ptx.divide(thread, self.row_threads)
+        rows = [row + i * self.pass_rows for i in range(self.unroll * self.takes_one_pass)]
+        return self._runs(problem, rows, column * self.width, corner, extent)
+
+    def _runs(
+        self, problem: Problem, rows: list[Int32], column: Int32, corner: tuple, extent: tuple
+    ) -> list[Run]:
+        if not self.steps:
+            return []
+        inside = features_of(column, self.is_gated)[0] < extent[1]
+        return [
+            self.steps.fetch(
+                problem, corner[0] + row, corner[1], column, self.width, inside & (row < extent[0])
+            )
+            for row in rows
+        ]
+
     def fetch_features(self, problem: Problem, thread: Int32, first_feature: Int32) -> tuple[list, list]:
         """These are as cold as the weights, and as free to be fetched early."""
         scales, biases = [], []
         for index in self._indices(thread, self.features):
-            feature = cutlass.min(first_feature + index, problem.n - 1)
+            feature = self.stored_feature(problem, cutlass.min(first_feature + index, problem.n - 1))
             biases.append(_fetch(problem.bias, feature, dtype_of(problem, "bias")))
             if self.scaled:
                 segment = ptx.quotient(feature, problem.scale_width)
@@ -163,6 +191,7 @@ class Epilogue:
         extent: tuple[Int32, Int32],
         round_start: Int32 | int = 0,
         team: Int32 | int = 0,
+        early: Sequence[Run] = (),
     ) -> None:
         """Add up the staged `parts` and store them.
 
@@ -171,15 +200,17 @@ class Epilogue:
         """
         row, column = ptx.divide(thread, self.row_threads)
         column = column * self.width
-        if (row < self.team_rows) & (column < extent[1]):
-            bias = ptx.load("shared", self.biases(scale_buffer, column), self.width, Float32)
-            scales = []
-            if cutlass.const_expr(self.scaled):
-                scales = ptx.load("shared", self.scales(scale_buffer, column), self.width, Float32)
+        features = features_of(column, self.is_gated)
+        if (row < self.team_rows) & (features[0] < extent[1]):
+            bias = self._published([self.biases(scale_buffer, each) for each in features])
+            scales = self._published([self.scales(scale_buffer, each) for each in features * self.scaled])
             first_row = row + team * self.team_rows
             for top in cutlass.range(first_row, extent[0], self.unroll * self.pass_rows, unroll=1):
                 rows = [top + i * self.pass_rows for i in range(self.unroll)]
-                values = [self._add_parts(parts, space, r * self.pitch + 4 * column) for r in rows]
+                runs = self._runs(
+                    problem, rows * (not early), column, (corner[0] + round_start, corner[1]), extent
+                )
+                values = [self._add_parts(parts, space, r, features) for r in rows]
                 if cutlass.const_expr(self.divided):
                     values = self._divide(
                         values, [self.divisors(scale_buffer, round_start + r) for r in rows]
@@ -189,15 +220,34 @@ class Epilogue:
                 if cutlass.const_expr(self.scaled):
                     values = [self._each("mul.rn.f32", line, scales) for line in values]
                 values = [self._each("add.rn.f32", line, bias) for line in values]
-                first = Int64(corner[0] + round_start + top) * Int64(problem.n) + Int64(corner[1] + column)
-                self._store(problem, first, values, [r < extent[0] for r in rows])
+                if cutlass.const_expr(self.steps is not None):
+                    self._take_steps(problem, [*early, *runs], values)
+                else:
+                    first = Int64(corner[0] + round_start + top) * Int64(problem.n) + Int64(
+                        corner[1] + column
+                    )
+                    self._store(problem, first, values, [r < extent[0] for r in rows])
+
+    def _published(self, addresses: list[Int32]) -> list[Float32]:
+        return [value for address in addresses for value in ptx.load("shared", address, self.width, Float32)]
+
+    def _take_steps(self, problem: Problem, runs: list[Run], values: list[list[Float32]]) -> None:
+        assert self.steps is not None
+        for run, line in zip(runs, values, strict=True):
+            self.steps.store(problem, run, dtypes.to_words(self.steps.dtype, line))
 
     def without_gain(self, value: Float32) -> Float32:
         """For float sums. Integer ones lose the decoder's gain with their divisor."""
         return value if self.gain == 1 else ptx.compute("mul.rn.f32", Float32, value, Float32(1 / self.gain))
 
-    def _add_parts(self, parts: list[Int32], space: str, offset: Int32) -> list[Float32]:
-        loaded = [ptx.load(space, part + offset, self.width, self.sum_type) for part in parts]
+    def _add_parts(
+        self, parts: list[Int32], space: str, token: Int32, features: list[Int32]
+    ) -> list[Float32]:
+        offsets = [token * self.pitch + 4 * feature for feature in features]
+        loaded = [
+            [v for at in offsets for v in ptx.load(space, part + at, self.width, self.sum_type)]
+            for part in parts
+        ]
         return [Float32(sum(rest, first)) for first, *rest in zip(*loaded, strict=True)]
 
     def _each(self, opcode: str, values: list[Float32], others: list[Float32]) -> list[Float32]:

@@ -16,6 +16,7 @@ from cute_lowbit.device import ptx
 from cute_lowbit.gemm.common.epilogue import Epilogue, short_quotient
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.smem import round_pitch
+from cute_lowbit.gemm.common.steps import Run, features_of
 from cute_lowbit.gemm.spec import BF16, FP16, UNIT_ROWS, Problem, dtype_of
 from cute_lowbit.runtime.hardware import WARP, WARPGROUP
 
@@ -40,6 +41,9 @@ class Patch(NamedTuple):
     out: Int64
     tokens: Int32
     """It may store a piece that lies fewer than this many tokens past its first."""
+    corner: tuple[Int32, Int32]
+    piece: tuple[Int32, Int32]
+    """Its first token and column in the patch."""
 
 
 class RegisterEpilogue:
@@ -49,12 +53,13 @@ class RegisterEpilogue:
         self.epilogue, self.round_tokens, self.dtype = epilogue, round_tokens, dtype
         self.warp_features = epilogue.features // 4
         self.pitch = round_pitch(epilogue.features)
-        self.line_threads = 2 * epilogue.features // _STORE_BYTES
+        self.line_threads = 2 * epilogue.columns // _STORE_BYTES
 
     @staticmethod
     def for_each_output(gemm: Gemm, epilogue: Epilogue, round_tokens: int) -> list["RegisterEpilogue"]:
         """Float products come out in their operands' type, and integer ones in either."""
         dtypes = _CODES if epilogue.divided else [gemm.operand]
+        dtypes = [epilogue.steps.dtype] if epilogue.steps else dtypes
         return [RegisterEpilogue(epilogue, round_tokens, dtype) for dtype in dtypes]
 
     def suffice(self, problem: Problem, scale_buffer: Int32, thread: Int32) -> Boolean:
@@ -73,7 +78,8 @@ class RegisterEpilogue:
         lane, first_feature = thread & 31, (thread >> 5) * self.warp_features
         features = [first_feature + (lane >> 2) + row for row in range(0, self.warp_features, 8)]
         token, piece = ptx.divide(thread, self.line_threads)
-        out_token, out_feature = corner[0] + token, corner[1] + 8 * piece
+        feature = features_of(8 * piece, epilogue.is_gated)[0]
+        out_token, out_feature = corner[0] + token, corner[1] + feature
         return Patch(
             biases=[ptx.load("shared", epilogue.biases(scale_buffer, f), 1, Float32)[0] for f in features],
             scales=[
@@ -82,9 +88,11 @@ class RegisterEpilogue:
             ],
             divisors=epilogue.divisors(scale_buffer, 2 * (lane & 3)),
             transposed=staging + 2 * first_feature + self._lane_offset(lane),
-            line=staging + token * self.pitch + piece * _STORE_BYTES,
+            line=staging + token * self.pitch + 2 * feature,
             out=problem.out + 2 * (Int64(out_token) * Int64(problem.n) + Int64(out_feature)),
             tokens=Int32(cutlass.select_(out_feature < problem.n, problem.m - out_token, 0)),
+            corner=corner,
+            piece=(token, 8 * piece),
         )
 
     def finish(
@@ -101,6 +109,8 @@ class RegisterEpilogue:
         """
         start, buffer = index * self.round_tokens, (index & 1) * (self.round_tokens * self.pitch)
         tokens = 8 * len(fragments[0])
+        lines = range(0, tokens, WARPGROUP // self.line_threads)
+        runs = [self._run(problem, patch, start + token, tokens - token) for token in lines]
         for token in range(0, tokens, 16):
             divisors = [self._divisors(patch, start + token + eight) for eight in (0, 8)]
             for row, groups in enumerate(fragments):
@@ -112,10 +122,28 @@ class RegisterEpilogue:
                 place = buffer + (token * self.pitch + 2 * UNIT_ROWS * row)
                 self._transpose(patch.transposed + place, words)
         barrier()
-        for token in range(0, tokens, WARPGROUP // self.line_threads):
-            piece = ptx.load("shared", patch.line + (buffer + token * self.pitch), 4)
-            address = patch.out + Int64(problem.n) * Int64(2 * (start + token))
-            ptx.store("global", address, piece, when=start + token < patch.tokens)
+        for token, run in zip(lines, runs, strict=True):
+            line = patch.line + (buffer + token * self.pitch)
+            if self.epilogue.steps and run:
+                halves = range(0, 2 * UNIT_ROWS * (1 + self.epilogue.is_gated), 2 * UNIT_ROWS)
+                words = [
+                    word for half in halves for word in ptx.load("shared", line + half, 4, when=run.inside)
+                ]
+                self.epilogue.steps.store(problem, run, words)
+            else:
+                address = patch.out + Int64(problem.n) * Int64(2 * (start + token))
+                ptx.store("global", address, ptx.load("shared", line, 4), when=start + token < patch.tokens)
+
+    def _run(self, problem: Problem, patch: Patch, first: Int32 | int, left: int) -> Run | None:
+        """Gated lines are short, so the threads may span more tokens than a round has `left`."""
+        if not self.epilogue.steps:
+            return None
+        (token, column), inside = patch.piece, first < patch.tokens
+        if left < WARPGROUP // self.line_threads:
+            inside &= token < left
+        return self.epilogue.steps.fetch(
+            problem, patch.corner[0] + first + token, patch.corner[1], column, 8, inside
+        )
 
     def _lane_offset(self, lane: Int32) -> Int32:
         if _has_stmatrix():

@@ -25,6 +25,7 @@ class Work(NamedTuple):
     place: Int32
     """The tile's index in the tail, or -1 if it is not cut."""
     piece: Int32
+    group: Int32
 
 
 def _either(condition: Boolean, first: Any, second: Any) -> Int32:
@@ -47,23 +48,34 @@ class TileScheduler:
         """In its cluster."""
         return ptx.divide(Int32(cute.arch.block_idx()[0]), self.cluster)[1]
 
-    def _worker(self) -> Int32:
+    def worker(self) -> Int32:
         return ptx.quotient(Int32(cute.arch.block_idx()[0]), self.cluster)
 
-    def turns(self, schedule: Schedule) -> Int32 | int:
+    def start(self, problem: Problem, schedule: Schedule) -> None:
+        """By every thread, before anything else. A block without work ends here."""
+
+    def within(self, problem: Problem, work: Work) -> Problem:
+        """The problem as that work's loads have to see it."""
+        return problem
+
+    def token_tile(self, problem: Problem, schedule: Schedule, index: Int32) -> tuple[Problem, Int32]:
+        """Likewise for a kernel that deals out the features itself, and the tile's first token."""
+        return problem, index * self.tile.tokens
+
+    def turns(self, problem: Problem, schedule: Schedule) -> Int32 | int:
         """How many items of work this block has: at least one."""
         if self.tile.split_k > 1:
             return 1
         busy = schedule.parts * schedule.tail
-        spare, spares = self._worker() - busy, cutlass.max(schedule.workers - busy, 1)
+        spare, spares = self.worker() - busy, cutlass.max(schedule.workers - busy, 1)
         rests = _either(pieces(schedule) > schedule.parts, schedule.tail - spare + spares - 1, 0)
         return schedule.whole_waves + _either(spare < 0, 1, ptx.quotient(rests, spares))
 
     def work(self, problem: Problem, schedule: Schedule, turn: Int32 | int) -> Work:
-        worker, split = self._worker(), self.tile.split_k
+        worker, split = self.worker(), self.tile.split_k
         if split > 1:
             first, end = (ptx.quotient(i * schedule.k_stages, split) for i in (self.rank(), self.rank() + 1))
-            return Work(*self._tile(problem, schedule, worker), first, end, Int32(-1), Int32(0))
+            return Work(*self._tile(problem, schedule, worker), first, end, Int32(-1), Int32(0), Int32(0))
         busy, extra_turns = schedule.parts * schedule.tail, turn - schedule.whole_waves
         in_tail, is_spare = extra_turns >= 0, worker >= busy
         piece, place = ptx.divide(worker, schedule.tail)
@@ -74,12 +86,16 @@ class TileScheduler:
         end = cutlass.min(first + schedule.part_stages, schedule.k_stages)
         end = _either(in_tail & ~is_spare, end, schedule.k_stages)
         place = _either(end - first < schedule.k_stages, place, -1)
-        return Work(*self._tile(problem, schedule, index), first, end, place, piece)
+        return Work(*self._tile(problem, schedule, index), first, end, place, piece, Int32(0))
 
-    def _tile(self, problem: Problem, schedule: Schedule, index: Int32) -> tuple[Int32, Int32, Int32]:
+    def in_bands(self, schedule: Schedule, index: Int32) -> tuple[Int32, Int32]:
+        """A tile's token block and row block."""
         band, inside = ptx.divide(index, _BAND * schedule.row_blocks)
         row_block, token_block = ptx.divide(inside, cutlass.min(schedule.token_blocks - band * _BAND, _BAND))
-        token_block += band * _BAND
+        return token_block + band * _BAND, row_block
+
+    def _tile(self, problem: Problem, schedule: Schedule, index: Int32) -> tuple[Int32, Int32, Int32]:
+        token_block, row_block = self.in_bands(schedule, index)
         token, end = (
             cutlass.min(i * self.tile.tokens, schedule.last_start) for i in (token_block, token_block + 1)
         )

@@ -1,5 +1,6 @@
 """The two warps that fill a ring of stages by TMA, one with weights and one with activations."""
 
+import math
 from typing import Any, NamedTuple
 
 import cutlass
@@ -45,7 +46,12 @@ class TmaProducer:
         self.x_box = (self.tile.tokens // abreast, SWIZZLE_BYTES * 8 // gemm.operand.width)
         self.strip_box = (STRIP_TOKENS, self.x_box[1])
         words = self.unit_bytes // _WORD_BYTES
-        self.weight_box = (self.tile.features // abreast // UNIT_ROWS, min(words, _WIDEST_BOX))
+        self.is_gated, self.row_tiles = (
+            gemm.fusion.gate is not None,
+            self.tile.features // abreast // UNIT_ROWS,
+        )
+        rows = (self.row_tiles // 2, 2) if self.is_gated else (self.row_tiles,)
+        self.weight_box = (*rows, min(words, _WIDEST_BOX))
         self.copy_unit = self._copy_unit_as_box if words <= _WIDEST_BOX else self._copy_unit_by_rows
         self.x_boxes = self.tile.depth * gemm.unit_x_bytes // SWIZZLE_BYTES
 
@@ -53,9 +59,11 @@ class TmaProducer:
         """On the host."""
         boxes = (self.x_box, self.strip_box)
         x_layouts = [cute.make_composed_layout(self._swizzle(), 0, self._box_layout(box)) for box in boxes]
+        rows = problem.n // UNIT_ROWS * (problem.groups.count if problem.groups else 1)
+        ups = problem.n // (2 * UNIT_ROWS) if self.is_gated else None
         weight_layout = self._box_layout(self.weight_box)
         return Maps(
-            self._map(Int64, problem.weights, problem.n // UNIT_ROWS, problem.weight_pitch, weight_layout),
+            self._map(Int64, problem.weights, rows, problem.weight_pitch, weight_layout, twins=ups),
             *(
                 self._map(self.gemm.operand, problem.x, problem.m, problem.x_pitch, each, self.x_load)
                 for each in x_layouts
@@ -67,11 +75,23 @@ class TmaProducer:
         return {}
 
     def _map(
-        self, dtype: Any, address: Int64, rows: Int32, pitch: Int32, box_layout: Any, load: Any = None
+        self,
+        dtype: Any,
+        address: Int64,
+        rows: Int32,
+        pitch: Int32,
+        box_layout: Any,
+        load: Any = None,
+        twins: Int32 | None = None,
     ) -> tuple:
+        """With `twins`, each row is followed in the box by the one that lies so many rows further on."""
         columns = pitch // (dtype.width // 8)
+        layout = cute.make_layout((rows, columns), stride=(Int64(columns), 1))
+        if twins is not None:
+            stride = (Int64(columns), Int64(twins) * Int64(columns), 1)
+            layout = cute.make_layout((rows - twins, 2, columns), stride=stride)
         pointer = cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=16)
-        matrix = cute.make_tensor(pointer, cute.make_layout((rows, columns), stride=(Int64(columns), 1)))
+        matrix = cute.make_tensor(pointer, layout)
         load = load or cpasync.CopyBulkTensorTileG2SOp()
         atom, coordinates = cpasync.make_tiled_tma_atom(load, matrix, box_layout, box_layout.shape)
         return atom, coordinates
@@ -79,8 +99,8 @@ class TmaProducer:
     def _swizzle(self) -> Any:
         return cute.make_swizzle(3, 4, 3)
 
-    def _box_layout(self, box: tuple[int, int]) -> Any:
-        return cute.make_layout(box, stride=(box[1], 1))
+    def _box_layout(self, box: tuple[int, ...]) -> Any:
+        return cute.make_layout(box, stride=tuple(math.prod(box[mode + 1 :]) for mode in range(len(box))))
 
     def _x_pointer(self, address: Int32) -> cute.Pointer:
         return cute.recast_ptr(shared_pointer(self.gemm.operand, address, 1024), self._swizzle())
@@ -132,14 +152,15 @@ class TmaProducer:
         waits: Boolean,
     ) -> None:
         state = PipelineState.start()
-        for turn in cutlass.range(self.gemm.scheduler.turns(schedule), unroll=1):
+        for turn in cutlass.range(self.gemm.scheduler.turns(problem, schedule), unroll=1):
             work = self.gemm.scheduler.work(problem, schedule, turn)
+            seen = self.gemm.scheduler.within(problem, work)
             # Only now, so that the divisions above are done by the time the wait ends.
             if waits:
                 pdl.wait()
             for stage in cutlass.range(work.first_stage, work.end_stage, unroll=1):
                 cute.arch.mbarrier_wait(barrier_at(pipeline.free, state.slot), state.phase ^ 1)
-                copy(problem, maps, pipeline, state.slot, (work.token, work.feature), stage)
+                copy(seen, maps, pipeline, state.slot, (work.token, work.feature), stage)
                 state = PipelineState.after(state, self.tile.stages)
 
     def _expect(self, pipeline: Pipeline, slot: Int32, size: Int32 | int) -> cute.Pointer:
@@ -151,7 +172,7 @@ class TmaProducer:
     def _copy_weights(
         self, problem: Problem, maps: Maps, pipeline: Pipeline, slot: Int32, corner: tuple, stage: Int32
     ) -> None:
-        barrier = self._expect(pipeline, slot, self.tile.depth * self.weight_box[0] * self.unit_bytes)
+        barrier = self._expect(pipeline, slot, self.tile.depth * self.row_tiles * self.unit_bytes)
         for unit in range(self.tile.depth):
             target = self.unit_address(pipeline, slot, Int32(0), unit)
             self.copy_unit(problem, maps, (corner[1] >> 4, stage * self.tile.depth + unit), target, barrier)
@@ -159,7 +180,7 @@ class TmaProducer:
     def _copy_unit_as_box(
         self, problem: Problem, maps: Maps, at: tuple, target: Int32, barrier: cute.Pointer
     ) -> None:
-        origin = (at[0], at[1] * self.weight_box[1])
+        origin = (self.gemm.stored_tile(problem, at[0]), *[0] * self.is_gated, at[1] * self.weight_box[-1])
         self._copy_box(maps.weights, origin, self.weight_box, shared_pointer(Int64, target, 128), barrier)
 
     @cute.jit
@@ -169,8 +190,8 @@ class TmaProducer:
         """For units wider than any box. Nothing pads these copies, so the last row and unit stand in."""
         offset = cutlass.min(at[1] * self.unit_bytes, problem.weight_pitch - self.unit_bytes)
         with cute.arch.elect_one():
-            for row in cutlass.range_constexpr(self.weight_box[0]):
-                inside = cutlass.min(at[0] + row, (problem.n >> 4) - 1)
+            for row in cutlass.range_constexpr(self.row_tiles):
+                inside = self.gemm.stored_tile(problem, cutlass.min(at[0] + row, (problem.n >> 4) - 1))
                 source = problem.weights + Int64(inside) * Int64(problem.weight_pitch) + Int64(offset)
                 ptx.copy_bulk(target + row * self.unit_bytes, source, Int32(self.unit_bytes), barrier.toint())
 
@@ -205,9 +226,9 @@ class TmaProducer:
         self, tensor_map: tuple, origin: tuple, box: tuple, target: Any, barrier: cute.Pointer, **options: Any
     ) -> None:
         atom, coordinates = tensor_map
-        gBox = cute.local_tile(cute.domain_offset(origin, coordinates), box, (0, 0))
+        gBox = cute.local_tile(cute.domain_offset(origin, coordinates), box, (0,) * len(box))
         sBox = cute.make_tensor(target, self._box_layout(box))
         tS, tG = cpasync.tma_partition(
-            atom, 0, cute.make_layout(1), cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
+            atom, 0, cute.make_layout(1), *(cute.group_modes(each, 0, len(box)) for each in (sBox, gBox))
         )
         cute.copy(atom, tG, tS, tma_bar_ptr=barrier, **options)

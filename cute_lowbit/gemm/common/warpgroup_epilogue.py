@@ -50,6 +50,9 @@ class WarpgroupEpilogue(Epilogue):
         token = work.token + self.scheduler.rank() * self.tile.share
         return token, work.feature + me.group * self.tile.group_features
 
+    def fetch_for(self, problem: Problem, work: Work, me: Consumer) -> tuple:
+        return self.fetch(self.scheduler.within(problem, work), me.thread, *self.corner(work, me))
+
     def prepare(self, problem: Problem, fetched: tuple, me: Consumer) -> list[Boolean]:
         """Before the mainloop: share the scales, and say which register epilogues they allow."""
         self.publish(problem, fetched, me.smem.scale_buffer, me.thread)

@@ -23,6 +23,7 @@ from cute_lowbit.device.memory import shared_base
 from cute_lowbit.gemm.common.epilogue import Epilogue
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.smem import STEP_BYTES, SWIZZLE_BYTES
+from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.mma.config import MmaTile
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding, Problem, Schedule
 from cute_lowbit.runtime.hardware import WARP, ceil_div
@@ -48,8 +49,8 @@ class _Warp(NamedTuple):
 
 
 class MmaGemm(Gemm):
-    def __init__(self, encoding: Encoding, tile: MmaTile) -> None:
-        super().__init__(encoding, tile)
+    def __init__(self, encoding: Encoding, tile: MmaTile, fusion: Fusion = PLAIN) -> None:
+        super().__init__(encoding, tile, fusion)
         self.epilogue = Epilogue(self, tile.threads, tile.tokens, tile.features, tile.tokens)
         self.threads = tile.threads
         self.token_groups = ceil_div(tile.tokens, 8) + tile.folds_steps
@@ -64,10 +65,10 @@ class MmaGemm(Gemm):
         tile = self.tile
         thread = Int32(cute.arch.thread_idx()[0])
         token_block, row_block = ptx.divide(Int32(cute.arch.block_idx()[0]), schedule.row_blocks)
-        share, spare = ptx.divide(problem.n >> 4, schedule.row_blocks)
-        first_tile = row_block * share + cutlass.min(row_block, spare)
-        tile_count = share + Int32(row_block < spare)
-        corner = (token_block * tile.tokens, first_tile * UNIT_ROWS)
+        self.scheduler.start(problem, schedule)
+        problem, first_token = self.scheduler.token_tile(problem, schedule, token_block)
+        first_tile, tile_count = self._share(problem, schedule, row_block)
+        corner, extent = (first_token, first_tile * UNIT_ROWS), tile_count * UNIT_ROWS
 
         table, scale_buffer, barriers, work = tile.regions(self.encoding).at(shared_base()).values()
         warp = self._place(problem, thread, work, corner[0], first_tile, tile_count)
@@ -85,16 +86,18 @@ class MmaGemm(Gemm):
         # The last warps have the least of K, so they see to the scales.
         from_end = tile.threads - 1 - thread
         features = self.epilogue.fetch_features(problem, from_end, corner[1])
-        if cutlass.const_expr(self.encoding.table_bytes > 0):
+        if cutlass.const_expr(self.encoding.table_bytes > 0 and not self.fusion.source):
             self.decoder.fill_table(table, problem.table, thread, tile.threads)
             cute.arch.sync_threads()
         pdl.wait()
+        early = self.epilogue.fetch_runs(problem, thread, corner, (warp.tokens, extent))
+        warp = self._take_x(problem, warp)
         for stage in cutlass.range_constexpr(tile.stages):
             self._copy_x(problem, warp, stage, stage)
             cute.arch.cp_async_commit_group()
         # Without the branch, the assembler would hold back the copies above until the scales had come.
         if from_end < max(tile.tokens, tile.features):
-            tokens = self.epilogue.fetch_tokens(problem, from_end, corner[0])
+            tokens = self._fetch_token_scales(problem, warp, from_end, corner[0])
             self.epilogue.publish(problem, (tokens, features), scale_buffer, from_end)
 
         if cutlass.const_expr(in_bulk):
@@ -115,8 +118,22 @@ class MmaGemm(Gemm):
         cute.arch.sync_threads()
         parts = [work + part * self.part_bytes for part in range(tile.k_warps)]
         self.epilogue.drain(
-            problem, parts, "shared", scale_buffer, thread, corner, (warp.tokens, tile_count * UNIT_ROWS)
+            problem, parts, "shared", scale_buffer, thread, corner, (warp.tokens, extent), early=early
         )
+
+    def _share(self, problem: Problem, schedule: Schedule, row_block: Int32) -> tuple[Int32, Int32]:
+        """The block's first tile of 16 features, and their count. A gate's tile stays with its up's."""
+        pairs = int(self.fusion.gate is not None)
+        share, spare = ptx.divide(problem.n >> 4 + pairs, schedule.row_blocks)
+        first, count = row_block * share + cutlass.min(row_block, spare), share + Int32(row_block < spare)
+        return first << pairs, count << pairs
+
+    def _take_x(self, problem: Problem, warp: _Warp) -> _Warp:
+        """Anything that has to come between the wait for x and the copies of it."""
+        return warp
+
+    def _fetch_token_scales(self, problem: Problem, warp: _Warp, thread: Int32, first_token: Int32) -> list:
+        return self.epilogue.fetch_tokens(problem, thread, first_token)
 
     def _place(
         self,
@@ -138,7 +155,10 @@ class MmaGemm(Gemm):
             row=row,
             part=part,
             ring=work + part * self.part_bytes,
-            weight_rows=[problem.weights + Int64(index) * Int64(problem.weight_pitch) for index in tiles],
+            weight_rows=[
+                problem.weights + Int64(self.stored_tile(problem, i)) * Int64(problem.weight_pitch)
+                for i in tiles
+            ],
             x=problem.x + Int64(first_token) * Int64(problem.x_pitch),
             tokens=cutlass.min(problem.m - first_token, tile.tokens),
         )

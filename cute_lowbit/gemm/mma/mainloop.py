@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
 from cute_lowbit.gemm.cost import Rates, overlapped
+from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.mainloop import Mainloop
 from cute_lowbit.gemm.mma.config import MmaTile
 from cute_lowbit.gemm.schedule import Cut, Grid
@@ -74,28 +75,44 @@ class Mma(Mainloop[MmaTile]):
         """Otherwise the room is for the next kernel, to fetch its weights meanwhile."""
         return operands.after_pre_pass
 
-    def recipe(self, encoding: Encoding, tile: MmaTile) -> Recipe:
+    def recipe(self, encoding: Encoding, tile: MmaTile, fusion: Fusion = PLAIN) -> Recipe:
         streamed = encoding.streamed if tile.tokens <= STREAMED_TOKENS else None
-        return super().recipe(streamed or encoding, tile)
+        recipe = super().recipe(streamed or encoding, tile, fusion)
+        return (
+            recipe._replace(kernel=f"{__package__}.sourced_kernel.SourcedMmaGemm")
+            if fusion.source
+            else recipe
+        )
+
+    def takes_steps(self, tile: MmaTile, operands: Operands) -> bool:
+        """Scattered stores cost less than a gather kernel only while they are few."""
+        scatters_well = not operands.order or tile.tokens <= STREAMED_TOKENS
+        return (
+            scatters_well
+            and operands.out.itemsize == 2
+            and not (operands.gate and tile.features % (2 * UNIT_ROWS))
+        )
 
 
 def _streaming(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaTile, ...]:
     """16-bit activations take enough room and bandwidth to be worth a size in between."""
     is_light = encoding.decode_cost < _BUSY_DECODE and not encoding.extra_registers
     sizes = (1, *[8] * (encoding.operand.itemsize == 2), STREAMED_TOKENS, *[32] * is_light)
-    rows, units = ceil_div(n // UNIT_ROWS, device.sm_count), ceil_div(k, UNIT_K)
-    return tuple(
-        _streaming_tile(device, encoding.streamed or encoding, rows, units, tokens) for tokens in sizes
-    )
+    rows = ceil_div(n // UNIT_ROWS, device.sm_count)
+    return tuple(streaming_tile(device, encoding, rows, k, tokens) for tokens in sizes)
 
 
-def _streaming_tile(device: Device, encoding: Encoding, rows: int, units: int, tokens: int) -> MmaTile:
-    """Each SM takes its share of `rows` tiles of features, and its warps divide K.
+def streaming_tile(
+    device: Device, encoding: Encoding, rows: int, k: int, tokens: int, pairs: bool = False
+) -> MmaTile:
+    """Each SM takes its share of `rows` tiles of features, if need be in `pairs`, and its warps divide K.
 
     Where two blocks fit on an SM, the next kernel fetches its weights while this one runs.
     """
+    encoding, units = encoding.streamed or encoding, ceil_div(k, UNIT_K)
     size = rows * units * encoding.unit_bytes
     rows = ceil_div(rows, ceil_div(rows, _MOST_ROWS))
+    rows += pairs * (rows % 2)
     for blocks in (2, 1):
         tiles = list(_rings(encoding, rows, units, tokens, blocks))
         if tokens == 1 and size >= _HUGE_BYTES and encoding.decode_cost < _BUSY_DECODE:
@@ -107,7 +124,7 @@ def _streaming_tile(device: Device, encoding: Encoding, rows: int, units: int, t
         for tile in tiles:
             if tile.shared_bytes(encoding) <= shared_room(device.shared_bytes, blocks):
                 return tile
-    return _streaming_tile(device, encoding, rows // 2, units, tokens)
+    return streaming_tile(device, encoding, rows // 2, k, tokens, pairs)
 
 
 def _has_huge_table(encoding: Encoding) -> bool:

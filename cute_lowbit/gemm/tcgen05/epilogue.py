@@ -76,10 +76,10 @@ class TensorMemoryEpilogue:
         """By the first warpgroup: store each of the block's tiles, or stage its part of one for `merge`."""
         tile = self.tile
         state = PipelineState.start()
-        for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
+        for turn in cutlass.range(self.scheduler.turns(problem, schedule), unroll=1):
             work = self.scheduler.work(problem, schedule, turn)
             corner = (work.token, work.feature)
-            fetched = self.epilogue.fetch(problem, thread, *corner)
+            fetched = self.epilogue.fetch(self.scheduler.within(problem, work), thread, *corner)
             self.epilogue.publish(problem, fetched, smem.scale_buffer, thread)
             if cutlass.const_expr(tile.split_k == 1):
                 _sync()
@@ -117,7 +117,7 @@ class TensorMemoryEpilogue:
                         fits,
                         self._finish_in_registers,
                         self._finish_staged,
-                        (problem, job),
+                        (self.scheduler.within(problem, work), job),
                     )
             else:
                 self._stage_all(job)

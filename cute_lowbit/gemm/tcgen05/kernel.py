@@ -27,6 +27,7 @@ from cute_lowbit.gemm.common.pair_tma import PairTmaProducer
 from cute_lowbit.gemm.common.pipeline import Pipeline, PipelineState
 from cute_lowbit.gemm.common.smem import STEP_BYTES
 from cute_lowbit.gemm.common.tma import Maps, TmaProducer
+from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding, Problem, Schedule
 from cute_lowbit.gemm.tcgen05.config import CELL_BYTES, LANES, ROUND_TOKENS, Tcgen05Tile
 from cute_lowbit.gemm.tcgen05.epilogue import TensorMemoryEpilogue
@@ -51,8 +52,8 @@ class _Pipelines(NamedTuple):
 class Tcgen05Gemm(Gemm):
     """Warps in order: four for the epilogue, the decoders, the two that load, and the one that multiplies."""
 
-    def __init__(self, encoding: Encoding, tile: Tcgen05Tile) -> None:
-        super().__init__(tile.multiplied(encoding), tile)
+    def __init__(self, encoding: Encoding, tile: Tcgen05Tile, fusion: Fusion = PLAIN) -> None:
+        super().__init__(tile.multiplied(encoding), tile, fusion)
         if tile.widens:
             self.sum_type = Int32
         self.tma = (PairTmaProducer if tile.group == 2 else TmaProducer)(self)
@@ -80,6 +81,7 @@ class Tcgen05Gemm(Gemm):
         pipelines, smem = self._pipelines(at), EpilogueSmem(at["staging"], at["scale_buffer"])
         allocation, earlier_laps = at["tensor_memory_address"], at["earlier_laps"]
 
+        self.scheduler.start(problem, schedule)
         if warp == self.weight_warp:
             self.tma.set_up(pipelines.weights, (maps.weights,), fillers=1, releases=self.decode_warps)
         elif warp == self.x_warp:
@@ -169,7 +171,7 @@ class Tcgen05Gemm(Gemm):
         row_tile = 2 * (warp & 3) + (warp >> 2 & 1)
         first_unit = warp >> 3 if self.tile.decoders > 2 else Int32(0)
         stage, operand = PipelineState.start(), PipelineState.start()
-        for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
+        for turn in cutlass.range(self.scheduler.turns(problem, schedule), unroll=1):
             work = self.scheduler.work(problem, schedule, turn)
             for _stage in cutlass.range(work.first_stage, work.end_stage, unroll=1):
                 self._decode_stage(pipelines, memory, stage, operand, row_tile, first_unit, lane)
@@ -207,7 +209,7 @@ class Tcgen05Gemm(Gemm):
     def _multiply(self, problem: Problem, schedule: Schedule, pipelines: _Pipelines, memory: Int32) -> None:
         tile = self.tile
         stage = operand = sums = last = PipelineState.start()
-        for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
+        for turn in cutlass.range(self.scheduler.turns(problem, schedule), unroll=1):
             work = self.scheduler.work(problem, schedule, turn)
             shape = self._instruction_for(work.end_token - work.token)
             if cutlass.const_expr(tile.lap > 0):

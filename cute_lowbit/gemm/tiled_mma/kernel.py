@@ -17,6 +17,7 @@ from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.scheduler import Work
 from cute_lowbit.gemm.common.smem import STEP_BYTES, SWIZZLE_BYTES
 from cute_lowbit.gemm.common.warpgroup_epilogue import Consumer, WarpgroupEpilogue
+from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding, Problem, Schedule
 from cute_lowbit.gemm.tiled_mma.config import TiledMmaTile
 from cute_lowbit.runtime.hardware import WARP, WARPGROUP, ceil_div
@@ -65,8 +66,8 @@ def _next_slot(offset: Int32, size: int, slots: int) -> Int32:
 
 
 class TiledMmaGemm(Gemm):
-    def __init__(self, encoding: Encoding, tile: TiledMmaTile) -> None:
-        super().__init__(encoding, tile)
+    def __init__(self, encoding: Encoding, tile: TiledMmaTile, fusion: Fusion = PLAIN) -> None:
+        super().__init__(encoding, tile, fusion)
         self.epilogue = WarpgroupEpilogue(self, batches=ceil_div(tile.tokens * tile.row_tiles, 128))
         self.threads = WARPGROUP * tile.warpgroups
         self.slices = self.unit_x_bytes // SWIZZLE_BYTES
@@ -78,8 +79,9 @@ class TiledMmaGemm(Gemm):
 
     @cute.kernel
     def kernel(self, problem: Problem, schedule: Schedule) -> None:
+        self.scheduler.start(problem, schedule)
         pdl.launch_dependents()
-        places, turns = self._places(), self.scheduler.turns(schedule)
+        places, turns = self._places(), self.scheduler.turns(problem, schedule)
         work = self.scheduler.work(problem, schedule, 0)
         pdl.wait()
         self._start(problem, places, work)
@@ -88,7 +90,7 @@ class TiledMmaGemm(Gemm):
             self.decoder.fill_table(shared_base(), problem.table, places.thread, self.threads)
         for turn in cutlass.range(turns, unroll=1):
             work, me = self.scheduler.work(problem, schedule, turn), self._consumer()
-            fetched = self.epilogue.fetch(problem, me.thread, *self.epilogue.corner(work, me))
+            fetched = self.epilogue.fetch_for(problem, work, me)
             fits = self.epilogue.prepare(problem, fetched, me)
             sums = self._multiply(problem, self._places(), work)
             if turn + 1 < turns:
@@ -115,7 +117,7 @@ class TiledMmaGemm(Gemm):
         return _Places(thread, x_in, x_out, at["weights"] + (thread >> 5) * warp_bytes)
 
     def _sources(self, problem: Problem, places: _Places, work: Work) -> _Sources:
-        thread, row_tiles = places.thread, self.tile.row_tiles
+        thread, row_tiles, problem = places.thread, self.tile.row_tiles, self.scheduler.within(problem, work)
         token, x_start = work.token + (thread >> 3), (thread & 7) * _COPY_BYTES
         first_row, weights_start = (
             (work.feature >> 4) + (thread >> 5) * row_tiles,
@@ -123,6 +125,7 @@ class TiledMmaGemm(Gemm):
         )
         # Past the last features, those stand in, and the epilogue drops the result.
         rows = [cutlass.min(first_row + row, (problem.n >> 4) - 1) for row in range(row_tiles)]
+        rows = [self.stored_tile(problem, row) for row in rows]
         return _Sources(
             x=problem.x + Int64(token) * Int64(problem.x_pitch) + Int64(x_start),
             x_end=cutlass.min(work.end_stage * self.unit_x_bytes, problem.x_pitch) - x_start,

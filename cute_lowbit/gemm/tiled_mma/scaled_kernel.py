@@ -66,7 +66,7 @@ class ScaledMmaGemm(Gemm):
     ) -> None:
         tile, state = self.tile, PipelineState.start()
         pdl.wait()
-        for turn in cutlass.range(self.scheduler.turns(schedule), unroll=1):
+        for turn in cutlass.range(self.scheduler.turns(problem, schedule), unroll=1):
             work = self.scheduler.work(problem, schedule, turn)
             fetched = self.epilogue.fetch(problem, me.thread, *self.epilogue.corner(work, me))
             fits = self.epilogue.prepare(problem, fetched, me)

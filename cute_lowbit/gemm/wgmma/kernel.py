@@ -22,6 +22,7 @@ from cute_lowbit.gemm.common.smem import STEP_BYTES
 from cute_lowbit.gemm.common.split_k import PartialSums, SplitK
 from cute_lowbit.gemm.common.tma import Maps, TmaProducer
 from cute_lowbit.gemm.common.warpgroup_epilogue import Consumer, WarpgroupEpilogue
+from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.spec import Encoding, Problem, Schedule
 from cute_lowbit.gemm.wgmma.config import PRODUCER_REGISTERS, WgmmaTile
 from cute_lowbit.runtime.hardware import REGISTER_FILE, WARP, WARPGROUP
@@ -31,8 +32,8 @@ _BATCH_STEPS, _STEPS_AHEAD = 2, 4
 
 
 class WgmmaGemm(Gemm):
-    def __init__(self, encoding: Encoding, tile: WgmmaTile) -> None:
-        super().__init__(encoding, tile)
+    def __init__(self, encoding: Encoding, tile: WgmmaTile, fusion: Fusion = PLAIN) -> None:
+        super().__init__(encoding, tile, fusion)
         self.tma = TmaProducer(self)
         self.epilogue = WarpgroupEpilogue(self)
         self.split_k = SplitK(self)
@@ -57,6 +58,7 @@ class WgmmaGemm(Gemm):
         warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
         pipeline, partial_sums, me = self._divide_shared_memory(thread, warp >> 2)
 
+        self.scheduler.start(problem, schedule)
         pdl.launch_dependents()
         if warp == 0:
             self.tma.set_up(pipeline, maps, fillers=2, releases=4 * tile.warpgroups)
@@ -97,14 +99,14 @@ class WgmmaGemm(Gemm):
         if problem.weights_static == 0:
             pdl.wait()
         work = self.scheduler.work(problem, schedule, 0)
-        corner = epilogue.corner(work, me)
-        features = epilogue.fetch_features(problem, me.thread, corner[1])
+        corner, at_first = epilogue.corner(work, me), self.scheduler.within(problem, work)
+        features = epilogue.fetch_features(at_first, me.thread, corner[1])
         thread = me.group * WARPGROUP + me.thread
         if cutlass.const_expr(self.encoding.table_bytes > 0):
             self.decoder.fill_table(shared_base(), problem.table, thread, self.consumer_threads)
             cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=self.consumer_threads)
         pdl.wait()
-        fetched = (epilogue.fetch_tokens(problem, me.thread, corner[0]), features)
+        fetched = (epilogue.fetch_tokens(at_first, me.thread, corner[0]), features)
 
         state = PipelineState.start()
         if cutlass.const_expr(tile.split_k > 1):
@@ -114,14 +116,14 @@ class WgmmaGemm(Gemm):
             end = cutlass.min(work.end_token, corner[0] + self.split_k.own_tokens())
             epilogue.finish(problem._replace(m=end), fits, [share], corner, me)
         else:
-            turns = self.scheduler.turns(schedule)
+            turns = self.scheduler.turns(problem, schedule)
             for turn in cutlass.range(turns, unroll=1):
                 fits = self.epilogue.prepare(problem, fetched, me)
                 work = self.scheduler.work(problem, schedule, turn)
                 # Ahead of the MMAs, so that nothing comes between them and their results' way out.
                 if turn + 1 < turns:
                     following = self.scheduler.work(problem, schedule, turn + 1)
-                    fetched = self.epilogue.fetch(problem, me.thread, *self.epilogue.corner(following, me))
+                    fetched = self.epilogue.fetch_for(problem, following, me)
                 signal = self._stagger(schedule, work, turn, me)
                 rows, state = self._multiply(work, signal, pipeline, state, mma, me)
                 self.epilogue.finish_piece(problem, schedule, work, fits, rows, me)
