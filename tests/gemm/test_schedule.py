@@ -39,8 +39,10 @@ CUTS = {"a-tail-in-three": (3, Cut(3, 3)), "spare-workers": (5, Cut(1, 5)), "fou
 
 
 def listed_work(tile, schedule, m, most_turns):
-    table = torch.full((most_turns, schedule.workers, 7), -2, dtype=torch.int32)
-    problem = Problem(*[0] * len(Problem._fields))._replace(out=table, m=m, scale_edges=(0, 0, 0))
+    table = torch.full((most_turns, schedule.workers, 8), -2, dtype=torch.int32)
+    problem = Problem(*[0] * (len(Problem._fields) - len(Problem._field_defaults)))._replace(
+        out=table, m=m, scale_edges=(0, 0, 0)
+    )
     arguments = Arguments(problem, schedule._replace(scratch=0), Placement(0, 0))
     sources = select.recipe(ENCODING, tile).key("sm_80", 13)
     recipe = Recipe("tests.support.work_lister.WorkLister", (ENCODING, tile, sources))
@@ -59,7 +61,7 @@ def test_every_stage_of_every_output_is_dealt_once():
         cut = choose.choice(list(grid.cuts(handover=choose.uniform(0, 3))))
         schedule = grid.schedule(tile, cut, last_start=choose.choice([m, max(m - tile.tokens, 0)]))
         dealt, meetings = torch.zeros(m, rows, stages), {}
-        for token, feature, end, first, last, place, piece in listed_work(tile, schedule, m, grid.tiles):
+        for token, feature, end, first, last, place, piece, _ in listed_work(tile, schedule, m, grid.tiles):
             assert 0 < end - token <= tile.tokens and first < last <= stages
             dealt[token:end, feature // tile.features, first:last] += 1
             assert (place >= 0) == (last - first < stages)

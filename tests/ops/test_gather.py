@@ -62,4 +62,5 @@ def test_a_layers_plans_cover_every_gather():
     plans = (
         checkpoint(16, 256, act_order=True).layer()._packed.plans(Choice(Device("sm_90a", 132)), torch.half)
     )
-    assert len({recipe for plan in plans for recipe in plan.recipes if "gather" in recipe.kernel}) == 4
+    gathers = {r for plan in plans for r in plan.recipes if "gather" in r.kernel or "sourced" in r.kernel}
+    assert len(gathers) == 4
