@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
+from cute_lowbit.layers import cpu
 from cute_lowbit.ops.quantize import MIN_AMAX
 from cute_lowbit.runtime import checks
 
@@ -24,6 +25,7 @@ MAX_K = 2**23 - K_MULTIPLE
 _ORIGINAL_ORDER = (0, 3, 1, 4, 2, 5)  # tile, block of 32, row half, K half, row % 8 | quad
 _FRAGMENT_ORDER = (0, 3, 2, 6, 4, 5, 1)  # tile, unit, row % 8, quad, step | K half, row half
 
+_UNIT_BYTES = UNIT_ROWS * UNIT_K // 4
 # The fast decode leaves weights multiplied by 64, which int32 sums survive only below this K.
 _LONG_K = 2**17
 # Float32 holds every partial sum of this many products exactly.
@@ -55,7 +57,12 @@ def encoding(k: int, fragment_layout: bool) -> Encoding:
     options = (("fragment_layout", fragment_layout), ("long_k", k >= _LONG_K))
     cost, registers = (8, 0) if fragment_layout else (12, 12)
     return Encoding(
-        f"{__package__}.decoder.BitNetDecoder", options, torch.int8, 512, cost, extra_registers=registers
+        f"{__package__}.decoder.BitNetDecoder",
+        options,
+        torch.int8,
+        _UNIT_BYTES,
+        cost,
+        extra_registers=registers,
     )
 
 
@@ -97,9 +104,15 @@ def ternarise(
     return (weight.float() * gain).round_().clamp_(-1, 1).to(torch.int8), (1 / gain).reshape(1)
 
 
-def integer_product(a: torch.Tensor, packed: torch.Tensor, fragment_layout: bool = False) -> torch.Tensor:
+def integer_product(
+    a: torch.Tensor, packed: torch.Tensor, fragment_layout: bool = False, backend: str = "torch"
+) -> torch.Tensor:
     """The exact int32 [M, N] product, unpacking a cache-sized band of rows at a time."""
-    k = a.shape[1]
+    k, constants = a.shape[1], (("FRAGMENT_LAYOUT", fragment_layout), ("CODE_OFFSET", CODE_OFFSET))
+    if k <= _EXACT_FP32_K:
+        decoder = cpu.Decoder(__package__, _UNIT_BYTES, constants)
+        if (floats := cpu.product(decoder, backend, a, packed.reshape(-1, UNIT_ROWS * k // 4))) is not None:
+            return floats.int()
     band = max(1, _REFERENCE_WEIGHTS_AT_ONCE * (16 if a.is_cuda else 1) // (k * UNIT_ROWS)) * UNIT_ROWS
     a_parts = a.float().split(_EXACT_FP32_K, dim=1)
     sums = torch.zeros(a.shape[0], packed.shape[0], dtype=torch.int32, device=a.device)

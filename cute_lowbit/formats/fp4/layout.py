@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 
 from cute_lowbit.formats.fp4.numbers import NVFP4_BLOCK
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, BlockScale, Encoding
+from cute_lowbit.layers import cpu
 from cute_lowbit.runtime.hardware import ceil_div
 
 HALF_K = UNIT_K // 2
@@ -58,6 +59,10 @@ def encoding(layout: Layout, operand: torch.dtype, converts: bool, scales_featur
         extra_registers=8 * layout.large_scales,
         scales_features=scales_features,
     )
+
+
+def cpu_decoder(layout: Layout) -> cpu.Decoder:
+    return cpu.Decoder(__package__, layout.unit_bytes, (("BLOCK", layout.block),))
 
 
 def block_scaled(layout: Layout, plain: Encoding) -> Encoding:

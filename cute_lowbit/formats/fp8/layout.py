@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
+from cute_lowbit.layers import cpu
 
 BLOCK = 128
 READ_K = 32
@@ -24,6 +25,10 @@ def encoding(by_block: bool, operand: torch.dtype, sm: int) -> Encoding:
         (4 if converts else 16) + 20 * by_block,
         scales_features=not by_block,
     )
+
+
+def cpu_decoder(by_block: bool) -> cpu.Decoder:
+    return cpu.Decoder(__package__, WEIGHT_BYTES + SCALE_BYTES * by_block, (("BY_BLOCK", by_block),))
 
 
 def _in_rows(weights: torch.Tensor) -> torch.Tensor:

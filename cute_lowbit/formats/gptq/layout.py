@@ -11,6 +11,7 @@ share a scale and a zero point. A unit holds, in this order:
 """
 
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from torch.nn.functional import pad
 
 from cute_lowbit.formats.gptq import fields
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
+from cute_lowbit.layers import cpu
 from cute_lowbit.runtime.hardware import WARP
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -80,6 +82,16 @@ def encoding(layout: Layout, operand: torch.dtype) -> Encoding:
     registers = (layout.sets - 1) * (4 + 2 * layout.zero_points) + 8 * (layout.bits == 8) + 8 * (cost > 15)
     decoder = f"{__package__}.decoder.GptqDecoder"
     return Encoding(decoder, options, operand, layout.unit_bytes, cost, extra_registers=registers)
+
+
+@cache
+def _cpu_decoder(layout: Layout) -> cpu.Decoder:
+    codes = {"BITS": layout.bits, "SETS": layout.sets, "ZERO_POINTS": layout.zero_points}
+    scales = {
+        "SCALE_BYTES": layout.scale_dtype.itemsize,
+        "SCALE_IS_FP16": layout.scale_dtype == torch.float16,
+    }
+    return cpu.Decoder(__package__, layout.unit_bytes, tuple((codes | scales).items()))
 
 
 def choose(
@@ -286,9 +298,11 @@ def dequantize(
 
 
 def product(
-    x: torch.Tensor, weights: torch.Tensor, layout: Layout, bias: torch.Tensor | None
+    x: torch.Tensor, weights: torch.Tensor, layout: Layout, bias: torch.Tensor | None, backend: str = "torch"
 ) -> torch.Tensor:
     """[..., tiles * 16] from gathered `x`, with weights rounded to x's dtype and sums in fp32."""
+    if (sums := cpu.product(_cpu_decoder(layout), backend, x, weights)) is not None:
+        return (sums if bias is None else sums.add_(bias)).to(x.dtype).view(*x.shape[:-1], -1)
     width = weights.shape[1] // layout.unit_bytes * UNIT_K
     out = x.new_empty((*x.shape[:-1], len(weights) * UNIT_ROWS))
     wide = _in_stored_order(pad(x, (0, width - x.shape[-1]))).float().view(-1, width)
