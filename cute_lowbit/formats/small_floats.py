@@ -10,6 +10,7 @@ import torch
 from cute_lowbit.gemm.arguments import Matrix, Operands, Scales
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
+from cute_lowbit.layers import cpu
 from cute_lowbit.layers.format import (
     Format,
     PackedWeights,
@@ -40,6 +41,10 @@ class SmallFloats(Format):
     @abstractmethod
     def encoding(self, operand: torch.dtype, sm: int) -> Encoding:
         """How the kernels read the weights, on a target of that number."""
+
+    @abstractmethod
+    def cpu_decoder(self) -> cpu.Decoder:
+        """How a CPU reads them."""
 
     @abstractmethod
     def random_units(self, n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, None]:
@@ -73,7 +78,8 @@ class SmallFloats(Format):
         weights, scales, bias = tensors["weights"], tensors.get("output_scales"), tensors.get("bias")
         out = x.new_empty((*x.shape[:-1], len(weights) * UNIT_ROWS))
         if choice.for_kernels is None:
-            return call(self._reference, (x, weights, scales, bias), out) + resized(out, self.n)
+            plan = call(self._without_kernels, (x, weights, scales, bias, choice.backend), out)
+            return plan + resized(out, self.n)
         checks.half_operand(x)
         matrix = self._matrix(choice, x.dtype, tensors)
         plan = resized(x, matrix.k)
@@ -83,17 +89,22 @@ class SmallFloats(Format):
     def on_kernels(self, choice: Choice, encoding: Encoding, operands: Operands, tensors: Tensors) -> Plan:
         return product(choice, encoding, operands, self.random_units)
 
-    def _reference(
-        self, x: torch.Tensor, weights: torch.Tensor, scales: torch.Tensor | None, bias: torch.Tensor | None
+    def _without_kernels(
+        self, x: torch.Tensor, weights: torch.Tensor, scales: Any, bias: Any, backend: str
     ) -> torch.Tensor:
         """Weights are rounded to x's dtype, and all that follows is in fp32."""
+        if (sums := cpu.product(self.cpu_decoder(), backend, x, weights)) is None:
+            sums = self._reference_sums(x, weights)
+        sums = sums if scales is None else sums.mul_(scales)
+        return (sums if bias is None else sums.add_(bias)).to(x.dtype).view(*x.shape[:-1], -1)
+
+    def _reference_sums(self, x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         wide = x.reshape(-1, self.k).float()
         sums = wide.new_empty((len(wide), len(weights) * UNIT_ROWS))
         with torch.autocast(x.device.type, enabled=False):
             for tiles, rows in bands(weights, self.k):
                 sums[:, rows] = wide @ self.decoded(weights[tiles]).to(x.dtype).float().T
-        sums = sums if scales is None else sums.mul_(scales)
-        return (sums if bias is None else sums.add_(bias)).to(x.dtype).view(*x.shape[:-1], -1)
+        return sums
 
     def exported_scales(self, tensors: Tensors, shape: Sequence[int]) -> torch.Tensor:
         return tensors["output_scales"][: self.n].reshape(shape).clone()

@@ -141,7 +141,7 @@ class BitNet(Format):
             given = (a, packed, self.fragment_layout, *scales, bias, dtype, choice.backend == "wmma")
             plan += call(wmma.product, given, out, backend="wmma")
         elif choice.for_kernels is None:
-            plan += call(self._reference, (a, s, dtype, packed, scales.features, bias), out)
+            plan += call(self._reference, (a, s, dtype, packed, scales.features, bias, choice.backend), out)
         else:
             if len(scales.edges) > MAX_SCALE_EDGES:
                 each = buffer(rows, dtype=torch.float32)
@@ -154,8 +154,8 @@ class BitNet(Format):
         return plan + resized(out, self.n)
 
     def _reference(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype, *weights: Any) -> torch.Tensor:
-        packed, ws, bias = weights
-        sums = layout.integer_product(a.view(-1, a.shape[-1]), packed, self.fragment_layout)
+        packed, ws, bias, backend = weights
+        sums = layout.integer_product(a.view(-1, a.shape[-1]), packed, self.fragment_layout, backend)
         each = layout.column_scales(ws, len(packed), self.scale_width, self.scale_edges)
         return layout.rescale(sums, s, each, bias).to(dtype).view(*a.shape[:-1], -1)
 

@@ -14,6 +14,7 @@ from cute_lowbit.gemm import select
 from cute_lowbit.gemm.arguments import Matrix, Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import BLOCK_SCALED, STREAMED_TOKENS, UNIT_ROWS, Encoding
+from cute_lowbit.layers import cpu
 from cute_lowbit.layers.format import PackedWeights, Stacked, Tensors, joined_biases, kernel_vector, pick
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer
@@ -101,6 +102,9 @@ class Fp4(small_floats.SmallFloats):
         return layout.encoding(
             self.layout, operand, sm >= 100, self.global_shape is not None or self._scales_inputs
         )
+
+    def cpu_decoder(self) -> cpu.Decoder:
+        return layout.cpu_decoder(self.layout)
 
     def random_units(self, n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, None]:
         block = self.layout.block

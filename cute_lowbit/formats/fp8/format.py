@@ -10,6 +10,7 @@ from cute_lowbit.formats import small_floats
 from cute_lowbit.formats.fp8 import layout
 from cute_lowbit.formats.fp8.layout import BLOCK
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
+from cute_lowbit.layers import cpu
 from cute_lowbit.layers.format import PackedWeights, Stacked, Tensors, joined_biases, kernel_vector, pick
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.hardware import ceil_div
@@ -86,6 +87,9 @@ class Fp8(small_floats.SmallFloats):
 
     def encoding(self, operand: torch.dtype, sm: int) -> Encoding:
         return layout.encoding(self.by_block, operand, sm)
+
+    def cpu_decoder(self) -> cpu.Decoder:
+        return layout.cpu_decoder(self.by_block)
 
     def random_units(self, n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, None]:
         codes = torch.randn(n, k, generator=generator).to(_E4M3).view(torch.uint8)

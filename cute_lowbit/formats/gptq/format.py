@@ -148,7 +148,7 @@ class Gptq(Format):
             plan += product(choice, matrix.encoding, matrix.operands(plan.result, out), matrix.sample)
         else:
             plan = Plan(results=(x,)) if x_map is None else gather.plan(choice, x, x_map)
-            plan += call(layout.product, (plan.result, weights, self.layout, bias), out)
+            plan += call(layout.product, (plan.result, weights, self.layout, bias, choice.backend), out)
         return plan + resized(out, self.n)
 
     def function_plans(self, choice: Choice, tensors: Tensors) -> Iterator[Plan]:
