@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from bench import lora
 from cute_lowbit import from_pretrained
 from cute_lowbit.generation.runners import FusedRunner, PlainRunner, runner_for
 from cute_lowbit.layers.linear import PackedLinear
@@ -98,6 +99,18 @@ def test_transformers_trainer(tmp_path):
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < losses[0]
     assert (tmp_path / "run" / "checkpoint-4" / "adapter_model.safetensors").exists()
+
+
+def test_the_benchmark_trains_both_models_alike():
+    sizes = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 256}
+    sizes = lora.LLAMA_3_8B | sizes | {"num_attention_heads": 4, "num_key_value_heads": 2}
+    for is_packed in (False, True):
+        modules = lora.build(is_packed, "cpu", 4, sizes).modules()
+        assert sum(isinstance(module, PackedLinear) for module in modules) == 14 * is_packed
+    record = lora.record_of("cpu", 32, 4, 3, sizes)
+    ours, dense = (torch.tensor(row["losses"]) for row in record["rows"].values())
+    assert (ours - dense).abs().max() < 0.05 * (dense[0] - dense[-1])
+    assert "| dense |" in lora.table(record) and "(1.00x)" in lora.table(record)
 
 
 def test_an_adapter_beside_the_model_or_alone(adapted, tmp_path):
