@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cute_lowbit.gemm.arguments import Matrix, Operands, Scales
+from cute_lowbit.gemm.expand import transposed_product
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
 from cute_lowbit.layers import cpu
@@ -64,6 +65,10 @@ class SmallFloats(Format):
         return (
             self._matrix(choice, dtype, tensors) if choice.for_kernels and dtype in self.ACTIVATIONS else None
         )
+
+    def backward(self, choice: Choice, y: Buffer, tensors: Tensors) -> Plan:
+        """Also where activations are rounded, and so the layer has no `matrix`."""
+        return transposed_product(choice, self._matrix(choice, y.dtype, tensors), y, self.k)
 
     def _matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors) -> Matrix:
         assert choice.device is not None

@@ -18,8 +18,10 @@ def _like_inputs(upstream: torch.Tensor, x: torch.Tensor, ids: Any, weights: tor
     return x.new_empty(x.shape), weights.new_empty(weights.shape)
 
 
-def _back_through(matrix: PackedWeights, upstream: torch.Tensor) -> torch.Tensor:
-    return input_gradient(upstream, matrix.key(), " ".join(matrix.tensors), [*matrix.tensors.values()])
+def _back_through(backend: str, matrix: PackedWeights, upstream: torch.Tensor) -> torch.Tensor:
+    return input_gradient(
+        upstream, matrix.key(), " ".join(matrix.tensors), [*matrix.tensors.values()], backend
+    )
 
 
 @operator(_like_inputs)
@@ -43,9 +45,9 @@ def experts_gradient(
         products = (multiply(backend, gate, inputs).float(), multiply(backend, up, inputs).float())
         gated, back_through_gate, *_ = torch.func.vjp(mixture.gate.reference, *products)
         of_shares[routes] = (multiply(backend, down, gated.to(x.dtype)) * wanted).sum(-1)
-        of_gated = _back_through(down, (wanted * shares[routes, None]).to(x.dtype))
+        of_gated = _back_through(backend, down, (wanted * shares[routes, None]).to(x.dtype))
         of_gate, of_up = (each.to(x.dtype) for each in back_through_gate(of_gated.float()))
-        of_routes[routes] = _back_through(gate, of_gate) + _back_through(up, of_up)
+        of_routes[routes] = _back_through(backend, gate, of_gate) + _back_through(backend, up, of_up)
     of_x = of_routes.view(*ids.shape, mixture.hidden).sum(-2, dtype=torch.float32)
     return of_x.to(x.dtype), of_shares.view(weights.shape).to(weights.dtype)
 

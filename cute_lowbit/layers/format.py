@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import pad
 
 from cute_lowbit.gemm.arguments import Matrix
+from cute_lowbit.gemm.expand import transposed_product
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, every_plan
@@ -71,6 +72,11 @@ class Format(ABC):
         Fused steps and experts build on it. Where there is none, they call `plan`.
         """
         return None
+
+    def backward(self, choice: Choice, y: Buffer, tensors: Tensors) -> Plan | None:
+        """`y @ dequantize()` for 16-bit y, where `choice` has kernels. With None, PyTorch works that out."""
+        matrix = self.matrix(choice, y.dtype, tensors)
+        return transposed_product(choice, matrix, y, self.k) if matrix else None
 
     @classmethod
     def join(cls, parts: Sequence["PackedWeights"]) -> "PackedWeights | None":

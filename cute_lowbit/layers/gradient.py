@@ -1,29 +1,51 @@
 """The gradient of a packed layer's input, for every format.
 
 Weights are frozen, and any quantiser of activations is passed straight through. So it is the gradient of
-a dense layer that holds `dequantize()`.
+a dense layer that holds `dequantize()`. On a GPU a kernel expands the weights, for that one product.
 """
 
 from typing import Any
 
 import torch
 
+from cute_lowbit import sim
 from cute_lowbit.layers.format import format_of, linear
-from cute_lowbit.runtime.operators import operator
+from cute_lowbit.runtime.operation import operation
+from cute_lowbit.runtime.operators import register
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call
 
 
 def _like_input(upstream: torch.Tensor, key: str, *others: Any) -> torch.Tensor:
     return upstream.new_empty((*upstream.shape[:-1], format_of(key).k))
 
 
-@operator(_like_input)
-def input_gradient(
-    upstream: torch.Tensor, key: str, names: str, tensors: list[torch.Tensor | None]
+def _reference(upstream: torch.Tensor, key: str, names: str, *tensors: Any) -> torch.Tensor:
+    dense = format_of(key).dequantize(dict(zip(names.split(), tensors, strict=True)))
+    return upstream @ dense.to(upstream.dtype)
+
+
+@operation(hint=lambda upstream, key, *_: (key, upstream.numel()))
+def _gradient(choice: Choice, upstream: Buffer, key: str, names: str, *tensors: Buffer | None) -> Plan:
+    described, held = format_of(key), dict(zip(names.split(), tensors, strict=True))
+    takes_kernels = choice.for_kernels and upstream.numel() and upstream.itemsize == 2
+    plan = described.backward(choice, upstream, held) if takes_kernels else None
+    return plan or call(_reference, (upstream, key, names, *tensors), _like_input(upstream, key))
+
+
+def _input_gradient(
+    upstream: torch.Tensor, key: str, names: str, tensors: list[torch.Tensor | None], backend: str
 ) -> torch.Tensor:
-    """One opaque operator, so that no compiler can move the expansion to the forward pass and keep it."""
     with torch.autocast(upstream.device.type, enabled=False):
-        dense = format_of(key).dequantize(dict(zip(names.split(), tensors, strict=True)))
-        return upstream @ dense.to(upstream.dtype)
+        # A forward pass in the simulator may have its backward pass outside.
+        is_plain_cpu = upstream.is_cpu and not sim.active()
+        return _gradient("torch" if is_plain_cpu else backend, upstream, key, names, *tensors)
+
+
+input_gradient = register("input_gradient", _input_gradient, _like_input)
+"""One opaque operator, so that no compiler can move the expansion to the forward pass and keep it.
+
+Eager calls take the dispatcher too, since it unwraps the tensors that `torch.func.vjp` saved.
+"""
 
 
 class Product(torch.autograd.Function):
@@ -40,11 +62,11 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: torch.Tensor) -> None:
-        x, _, ctx.key, _, ctx.names, _, *tensors = inputs
+        x, ctx.backend, ctx.key, _, ctx.names, _, *tensors = inputs
         ctx.dtype = x.dtype
         ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple:
-        gradient = input_gradient(upstream, ctx.key, ctx.names, list(ctx.saved_tensors))
+        gradient = input_gradient(upstream, ctx.key, ctx.names, list(ctx.saved_tensors), ctx.backend)
         return gradient.to(ctx.dtype), *[None] * (len(ctx.needs_input_grad) - 1)
