@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = [  # noqa: F405
     "BitLinear",
+    "EXL3Linear",
     "Experts",
     "FP4Linear",
     "FP8Linear",

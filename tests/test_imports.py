@@ -92,7 +92,7 @@ def test_the_public_names():
         *("pack_int2", "unpack_int2", "quantize_activations", "bitlinear_fused_int8xint2", "BitLinear"),
         *("Q4Matrix", "GPTQLinear", "decode_compressed", "TrellisLinear", "FP4Linear", "FP8Linear"),
         *("packbits", "unpackbits", "segment_packbits", "from_pretrained", "simulate", "SimulationError"),
-        *("register", "Experts"),
+        *("register", "EXL3Linear", "Experts"),
     }
 
 

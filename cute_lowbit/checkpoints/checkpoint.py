@@ -221,7 +221,7 @@ class Checkpoint:
         for name, stored in self.stored_names.items():
             like = self._names.expected[name]
             if like.is_floating_point():
-                tensor = self.tensors.read(stored, [like.shape], FLOATS)
+                tensor = self.method.read_dense(self.tensors, stored, like.shape)
                 dense[stored] = tensor if in_fp32 else _cast(tensor, self.config.dtype)
             else:
                 dense[stored] = self.tensors.read(stored, [like.shape])

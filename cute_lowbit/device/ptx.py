@@ -167,8 +167,8 @@ def send(target: Int32, words: Sequence[Any], barrier: Int32, when: Boolean | No
 
 def mma(operand: type, a: Sequence[Int32], b: Sequence[Int32], sums: Sequence[Any]) -> list[Any]:
     """One warp-wide 16 x 8 product over 32 bytes of K, added to `sums`."""
-    if operand is cutlass.Int8:
-        shape = "m16n8k32.row.col.s32.s8.s8.s32"
+    if operand in (cutlass.Int8, cutlass.Uint8):
+        shape = "m16n8k32.row.col.s32.{0}8.{0}8.s32".format("s" if operand is cutlass.Int8 else "u")
     else:
         shape = "m16n8k16.row.col.f32.{0}.{0}.f32".format(FLOAT_SUFFIX[operand])
     operands = ", ".join([registers(0, 4), registers(4, 4), registers(8, 2), registers(10, 4)])

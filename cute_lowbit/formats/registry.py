@@ -3,13 +3,14 @@
 from typing import Any
 
 from cute_lowbit.formats.bitnet.layer import BitLinear
+from cute_lowbit.formats.exl3.layer import EXL3Linear
 from cute_lowbit.formats.fp4.layer import FP4Linear
 from cute_lowbit.formats.fp8.layer import FP8Linear
 from cute_lowbit.formats.gptq.layer import GPTQLinear
 from cute_lowbit.formats.qtip.layer import TrellisLinear
 from cute_lowbit.layers.linear import PackedLinear
 
-LAYERS: list[type[PackedLinear]] = [BitLinear, GPTQLinear, TrellisLinear, FP4Linear, FP8Linear]
+LAYERS: list[type[PackedLinear]] = [BitLinear, GPTQLinear, TrellisLinear, FP4Linear, FP8Linear, EXL3Linear]
 
 
 def samples() -> dict[str, type[PackedLinear]]:

@@ -15,6 +15,9 @@ from cute_lowbit.runtime.recipe import Recipe
 _MAX_THREADS = 704
 _MAX_FOLDS = 16
 _MAX_VALUES = 32
+# Inputs enter the product about 2**5 times smaller than they came, which leaves fp16 room for the sums.
+_HEADROOM_BITS = 5
+_MAX_GAIN_BITS = 64
 
 
 class Transform(NamedTuple):
@@ -73,6 +76,15 @@ def spread_tile(order: int, width: int) -> HadamardTile:
     lanes, length = _lanes(order, 16), width // order
     columns = min(length, max(4 * lanes, length // _MAX_FOLDS), lanes * _MAX_VALUES)
     return HadamardTile(columns, max(min(lanes, columns // 4), 1))
+
+
+def gain_for(scales: torch.Tensor) -> torch.Tensor:
+    """The power of two that the input's transform multiplies by, and the output's divides by.
+
+    It also cancels the size of the input's scales, so that it does not matter which side carries that.
+    """
+    size = scales.double().square().mean().sqrt().log2().round().nan_to_num(0, 0, 0)
+    return torch.exp2(-size.clamp(-_MAX_GAIN_BITS, _MAX_GAIN_BITS) - _HEADROOM_BITS).float().view(1)
 
 
 def _reference(

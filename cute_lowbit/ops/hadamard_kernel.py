@@ -67,7 +67,7 @@ def _sign(negative: Int32) -> Float32:
     return ptx.bitcast(negative << 31 | _FP32_ONE, Float32)
 
 
-def _fma(first: Float32, second: Float32, addend: Float32) -> Float32:
+def fma(first: Float32, second: Float32, addend: Float32) -> Float32:
     return ptx.compute("fma.rn.f32", Float32, first, second, addend)
 
 
@@ -77,6 +77,21 @@ def _butterflies(values: list[Float32]) -> list[Float32]:
     middle = len(values) // 2
     pairs = list(zip(_butterflies(values[:middle]), _butterflies(values[middle:]), strict=True))
     return [a + b for a, b in pairs] + [a - b for a, b in pairs]
+
+
+def sylvester(values: list[Float32], part: Int32, lanes: int) -> list[Float32]:
+    """Transform what `lanes` neighbours hold together, without normalising. This is lane `part`."""
+    values = _butterflies(values)
+    for bit in range(lanes.bit_length() - 1):
+        sign = _sign(part >> bit)
+        values = [fma(sign, value, cute.arch.shuffle_sync_bfly(value, 1 << bit)) for value in values]
+    return values
+
+
+def read_gain(address: Int64, inbound: bool) -> Float32:
+    """On the way out it is the reciprocal, which for a power of two is a subtraction."""
+    gain = ptx.load("global", address, 1, Float32)[0]
+    return gain if inbound else ptx.bitcast(2 * _FP32_ONE - ptx.bitcast(gain, Int32), Float32)
 
 
 def _two_bf16(value: Float32) -> Int32:
@@ -118,10 +133,10 @@ class Hadamard:
         pdl.launch_dependents()
         early_scales = self._early_scales(run, place)
         first_patch = self._open(run, cutlass.min(warp, self.patches - 1), lane)
-        factor = self._factor(arguments.gain)
+        factor = read_gain(arguments.gain, self.transform.inbound) * self.transform.width**-0.5
         pdl.wait()
 
-        self._stage(self._mix_columns(self._add_folds(run, place, early_scales), part), row, part)
+        self._stage(sylvester(self._add_folds(run, place, early_scales), part, self.tile.lanes), row, part)
         cute.arch.sync_threads()
         if warp < self.patches:
             self._finish(run, first_patch, factor, lane)
@@ -143,13 +158,6 @@ class Hadamard:
             fold=fold,
         )
 
-    def _factor(self, address: Int64) -> Float32:
-        gain = ptx.load("global", address, 1, Float32)[0]
-        if not self.transform.inbound:
-            # The reciprocal of a power of two.
-            gain = ptx.bitcast(2 * _FP32_ONE - ptx.bitcast(gain, Int32), Float32)
-        return gain * self.transform.width**-0.5
-
     def _read_fold(self, dtype: torch.dtype, base: Int64, place: Int32, fold: int) -> list[Int32]:
         skips = [fold * self.tile.columns + offset for offset in self.offsets]
         return [word for skip in skips for word in _read(dtype, base, place, self.vector, skip)]
@@ -169,7 +177,7 @@ class Hadamard:
                 half = size // 2
                 sign = _sign(run.fold >> half.bit_length() - 1)
                 pairs = zip(total(first, half), total(first + half, half), strict=True)
-                return [_fma(sign, second, lower) for lower, second in pairs]
+                return [fma(sign, second, lower) for lower, second in pairs]
             values = _floats(wanted.x, loaded[first], count)
             if not wanted.inbound:
                 return values
@@ -178,13 +186,6 @@ class Hadamard:
             return [v * scale for v, scale in zip(values, _floats(wanted.scales, words, count), strict=True)]
 
         return total(0, self.folds)
-
-    def _mix_columns(self, values: list[Float32], part: Int32) -> list[Float32]:
-        values = _butterflies(values)
-        for bit in range(self.tile.lanes.bit_length() - 1):
-            sign = _sign(part >> bit)
-            values = [_fma(sign, value, cute.arch.shuffle_sync_bfly(value, 1 << bit)) for value in values]
-        return values
 
     def _stage(self, values: list[Float32], row: Int32, part: Int32) -> None:
         address = shared_base() + row * self.tile.pitch + part * (4 * self.vector)

@@ -69,6 +69,7 @@ LOADS = {
     ("mxfp4", "gpt-oss"): [real("gptoss-mxfp4")],
     ("Any", "Mixtures of experts"): [real("mixtral-gptq"), real("deepseek-w4a16")],
     ("QTIP", "Trellis codes"): [made.qtip_model],
+    ("EXL3", "Trellis codes"): [real("exl3")],
     ("Any", "Vision-language models"): [real("vl-w4a16")],
     ("Any", "With a PEFT adapter"): [with_adapter],
 }
@@ -100,8 +101,8 @@ REFUSED = {
         (with_dense_expert, "all quantised or all dense"),
         (with_joined_experts, "mixture of experts"),
     ],
-    ("Others", "bitsandbytes, EXL3, fbgemm_fp8"): [
-        changed(W3, quant_method=name) for name in ("bitsandbytes", "exl3", "fbgemm_fp8")
+    ("Others", "bitsandbytes, fbgemm_fp8"): [
+        changed(W3, quant_method=name) for name in ("bitsandbytes", "fbgemm_fp8")
     ],
 }
 

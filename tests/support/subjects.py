@@ -9,7 +9,7 @@ import torch
 
 from cute_lowbit import BitLinear, GPTQLinear, TrellisLinear, pack_int2
 from cute_lowbit.formats import registry
-from tests.support import bitnet, gptq, qtip
+from tests.support import bitnet, exl3, gptq, qtip
 
 
 class Subject(NamedTuple):
@@ -59,6 +59,12 @@ def _qtip(n, k, backend):
     return Subject(made.layer(backend), made.expected, torch.float16, 2e-3, arguments)
 
 
+def _exl3(n, k, backend):
+    made = exl3.problem(n, k, bias=True)
+    arguments = {name: value for name, value in made._asdict().items() if torch.is_tensor(value)}
+    return Subject(made.layer(backend), made.expected, torch.float16, 2e-3, arguments)
+
+
 def _registered(sample, n, k, backend):
     """For a format whose own tests hold `dequantize` to independent answers."""
     plain = registry.random_layer(sample, n, k)
@@ -74,7 +80,7 @@ MAKERS = {"bitnet": _bitnet, "gptq": _gptq, "act_order": _padded_act_order, "qti
 _WITH_OWN_MAKERS = (BitLinear, GPTQLinear, TrellisLinear)
 # Any other registered format is enrolled through its first sample.
 OTHERS = [layer._FORMAT.SAMPLES[0] for layer in registry.LAYERS if layer not in _WITH_OWN_MAKERS]
-MAKERS |= {sample: partial(_registered, sample) for sample in OTHERS}
+MAKERS |= {sample: partial(_registered, sample) for sample in OTHERS} | {"exl3_3": _exl3}
 every_format = pytest.mark.parametrize("kind", MAKERS)
 FORMATS = [kind for kind in MAKERS if kind != "act_order"]
 

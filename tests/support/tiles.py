@@ -24,5 +24,5 @@ def on_tile(weights, x, tile, sm_count=None, cut=None):
 
 
 def bare(layer):
-    """A `TrellisLinear` without its transforms."""
+    """A `TrellisLinear` or an `EXL3Linear` without its transforms."""
     return layer._like(layer._format.bare(layer._packed.tensors))

@@ -10,6 +10,7 @@ from cute_lowbit.checkpoints.methods.awq import Awq
 from cute_lowbit.checkpoints.methods.base import Method
 from cute_lowbit.checkpoints.methods.bitnet import BitNet
 from cute_lowbit.checkpoints.methods.compressed_tensors import CompressedTensors
+from cute_lowbit.checkpoints.methods.exl3 import Exl3
 from cute_lowbit.checkpoints.methods.fp8 import Fp8
 from cute_lowbit.checkpoints.methods.gptq import Gptq
 from cute_lowbit.checkpoints.methods.mxfp4 import Mxfp4
@@ -27,6 +28,7 @@ _METHODS: dict[str, type[Method]] = {
     "fp8": Fp8,
     "mxfp4": Mxfp4,
     "qtip": Qtip,
+    "exl3": Exl3,
 }
 _OLD_NAMES = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "sparseml": "compressed-tensors"}
 NAMES = (*_METHODS, *_OLD_NAMES)

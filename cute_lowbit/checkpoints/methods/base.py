@@ -111,6 +111,9 @@ class Method(ABC):
         """The JSON files that its maker's tools want beside config.json, by name."""
         return {}
 
+    def read_dense(self, tensors: Tensors, stored: str, shape: Sequence[int]) -> torch.Tensor:
+        return tensors.read(stored, [shape], FLOATS)
+
     @abstractmethod
     def read(self, slot: Slot) -> dict[str, Any]:
         """The layer's constructor arguments, with every shape checked against the architecture's."""

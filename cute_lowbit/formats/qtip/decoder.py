@@ -4,7 +4,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float16, Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64
 
 from cute_lowbit.device import dtypes, memory, ptx
 from cute_lowbit.device.dtypes import pick_bytes
@@ -12,17 +12,13 @@ from cute_lowbit.device.ptx import funnel
 from cute_lowbit.formats.qtip import trellis
 from cute_lowbit.formats.qtip.layout import HEAD_BYTES, LANES, UNIT_TILES
 from cute_lowbit.formats.qtip.trellis import HASH_BITS, PUBLISHED_TABLE_BITS, TILE, Code
+from cute_lowbit.formats.trellis_decoder import add_halves, multiply_add
 from cute_lowbit.gemm.common.decoder import Decoder
 
 _SIGN = 0x8000
 _ENTRIES = 2**PUBLISHED_TABLE_BITS
 # Adding a small integer to the bits of this float adds it to the value.
 _ANCHOR, _ANCHOR_BITS = 1.5 * 2**23, 0x4B400000
-
-
-def _multiply_add(first: Int32, second: Int32 | int, addend: Int32 | int) -> Int32:
-    """Spelled out, so that it stays one instruction on the pipe that shifts and masks don't use."""
-    return ptx.compute("mad.lo.s32", Int32, first, second, addend)
 
 
 def _half(word: Int32, which: int) -> Int32:
@@ -126,11 +122,11 @@ class HybridDecoder(_TrellisDecoder):
         return [ab, pick_bytes(head, rest, across), _half(rest, half), pick_bytes(rest, following, across)]
 
     def _pair(self, state: Int32, loaded: _Bytes) -> Int32:
-        hashed = _multiply_add(state, state, state)
+        hashed = multiply_add(state, state, state)
         # Where the hash holds the row number, it is already the row's offset among 16 copies.
         row_mask = (_ENTRIES << self.signed) - 1 << HASH_BITS - 1 - PUBLISHED_TABLE_BITS
         if self.copies == LANES:
-            address = _multiply_add(hashed & row_mask, 2, loaded.table + loaded.copy)
+            address = multiply_add(hashed & row_mask, 2, loaded.table + loaded.copy)
         else:
             address = loaded.table + ptx.mask_and_flip(hashed, row_mask, loaded.copy)
         pair = ptx.load("shared", address)[0]
@@ -189,9 +185,9 @@ class PlainDecoder(_TrellisDecoder):
         if tlut is not None:
             return self._look_up(states, column, tlut)
         multiplier, increment = trellis.GENERATORS[self.code.mode]
-        words = [_multiply_add(state, multiplier, increment) for state in states]
+        words = [multiply_add(state, multiplier, increment) for state in states]
         if self.code.mode == "3inst":
-            return self._add_halves(words)
+            return add_halves(self.operand, words)
         if self.code.mode == "2mad":
             words = [
                 ptx.compute("mad.hi.u32", Int32, word, trellis.SECOND_MULTIPLIER, word) for word in words
@@ -200,7 +196,7 @@ class PlainDecoder(_TrellisDecoder):
 
     def _look_up(self, states: list[Int32], column: Int32, tlut: Int64) -> Int32:
         code = self.code
-        hashes = [_multiply_add(state, state, state) for state in states]
+        hashes = [multiply_add(state, state, state) for state in states]
         rows = [ptx.shift_right(h, code.index_shift) & 2**code.table_bits - 1 for h in hashes]
         addresses = [
             tlut + (Int64(row) * code.per_state + Int64(column)) * self.stored_bytes
@@ -210,13 +206,6 @@ class PlainDecoder(_TrellisDecoder):
         words = [word for address in addresses for word in memory.read("global", address, size)]
         pair = self._as_operands([pick_bytes(words[0], words[1], 0x5410)] if size == 2 else words)
         return ptx.mask_and_flip(hashes[0], _SIGN, pair) if code.mode == "quantlut_sym" else pair
-
-    def _add_halves(self, words: list[Int32]) -> Int32:
-        first, second = (ptx.mask_and_flip(word, trellis.HALVES_MASK, trellis.HALVES_FLIP) for word in words)
-        pair = dtypes.add2(Float16, pick_bytes(first, second, 0x5410), pick_bytes(first, second, 0x7632))
-        return (
-            pair if self.operand is Float16 else ptx.pack_pair(self.operand, *ptx.unpack_pair(Float16, pair))
-        )
 
     def _add_bytes(self, word: Int32) -> Float32:
         raised = ptx.compute("dp4a.u32.u32", Int32, word, 0x01010101, _ANCHOR_BITS - trellis.BYTE_SUM_MEAN)

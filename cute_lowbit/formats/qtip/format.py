@@ -13,16 +13,16 @@ from cute_lowbit.formats.qtip.trellis import (
     PUBLISHED_TABLE_BITS,
     TILE,
     Code,
-    bands,
     parse_config,
     to_strings,
     to_trellis,
 )
+from cute_lowbit.formats.trellises import bands
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.layers.format import Format, PackedWeights, Tensors, kernel_vector, pick
 from cute_lowbit.ops import hadamard_matrices
-from cute_lowbit.ops.hadamard import scaled_hadamard
+from cute_lowbit.ops.hadamard import gain_for, scaled_hadamard
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.devices import Unavailable, check_target
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call
@@ -30,9 +30,6 @@ from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call
 PUBLISHED = {"decode_mode": "quantlut_sym", "L": HASH_BITS, "V": 2, "tlut_bits": PUBLISHED_TABLE_BITS}
 PUBLISHED |= {"td_x": TILE, "td_y": TILE}
 _CONFIG_KEYS = ("decode_mode", "L", "K", "V", "tlut_bits", "td_x", "td_y")
-# Inputs enter the product about 2**5 times smaller than they came, which leaves fp16 room for the sums.
-_HEADROOM_BITS = 5
-_MAX_GAIN_BITS = 64
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ class Qtip(Format):
             "bias": kernel_vector(bias, n),
             "in_signs": _signs(in_width, True, trellis.device),
             "out_signs": _signs(out_width, False, trellis.device),
-            "gain": _gain(SU),
+            "gain": gain_for(SU),
         }
         return PackedWeights(cls(n, k, code, rcp, tp_rank, in_width, out_width), tensors)
 
@@ -237,12 +234,3 @@ def _transform_width(name: str, length: int, blocks: int) -> int:
 
 def _signs(width: int, transposed: bool, device: torch.device) -> torch.Tensor:
     return hadamard_matrices.packed_signs(hadamard_matrices.dense_order(width), transposed).to(device)
-
-
-def _gain(su: torch.Tensor) -> torch.Tensor:
-    """The power of two that the input's transform multiplies by, and the output's divides by.
-
-    It also cancels the size of `SU`, so that it does not matter which of `SU` and `SV` carries the scale.
-    """
-    size = su.double().square().mean().sqrt().log2().round().nan_to_num(0, 0, 0)
-    return torch.exp2(-size.clamp(-_MAX_GAIN_BITS, _MAX_GAIN_BITS) - _HEADROOM_BITS).float().view(1)

@@ -17,6 +17,7 @@ import torch
 
 from cute_lowbit.formats.qtip import trellis
 from cute_lowbit.formats.qtip.trellis import PUBLISHED_TABLE_BITS, TABLE_MODES, TILE, Code
+from cute_lowbit.formats.trellises import banded_product, bands
 from cute_lowbit.gemm.spec import UNIT_K, Encoding
 
 UNIT_TILES = UNIT_K // TILE
@@ -76,16 +77,12 @@ def unpack(units: torch.Tensor, code: Code, k: int) -> torch.Tensor:
 
 def decode(units: torch.Tensor, code: Code, tlut: torch.Tensor | None, k: int) -> Iterator[torch.Tensor]:
     """The matrix of weights, in bands of rows."""
-    for band in trellis.bands(units, code.tile_rows * k):
+    for band in bands(units, code.tile_rows * k):
         yield trellis.decode(unpack(band, code, k), code, tlut)
 
 
 def product(x: torch.Tensor, units: torch.Tensor, code: Code, tlut: torch.Tensor | None) -> torch.Tensor:
-    """With weights rounded to x's dtype, and sums in fp32."""
-    tokens = x.view(-1, x.shape[-1]).float()
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        parts = [tokens @ band.to(x.dtype).float().T for band in decode(units, code, tlut, x.shape[-1])]
-    return torch.cat(parts, 1).to(x.dtype).view(*x.shape[:-1], -1)
+    return banded_product(x, decode(units, code, tlut, x.shape[-1]))
 
 
 def hybrid_encoding(

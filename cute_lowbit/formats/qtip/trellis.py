@@ -4,33 +4,30 @@ Each tile of the matrix owns a circular *string* of bits, held here as bytes wit
 highest. A state is a window of that string, and a codebook turns it into weights.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from cute_lowbit.formats.trellises import HALVES_GENERATOR, TILE, bands, sum_of_bytes, sum_of_halves
 from cute_lowbit.runtime import checks
 
 TABLE_MODES = ("lut", "quantlut", "quantlut_sym")
 COMPUTED_MODES = ("1mad", "2mad", "3inst")
 MODES = TABLE_MODES + COMPUTED_MODES
-TILE = 16
-"""The side of a tile in the kernel layout, which stores them in squares of four."""
 HASH_BITS = 16
 PUBLISHED_TABLE_BITS = 9
 
 # The computed codebooks start from `multiplier * state + increment`.
-GENERATORS = {"1mad": (34038481, 76625530), "2mad": (264435761, 1013904223), "3inst": (89226354, 64248484)}
+GENERATORS = {"1mad": (34038481, 76625530), "2mad": (264435761, 1013904223), "3inst": HALVES_GENERATOR}
 SECOND_MULTIPLIER = 1664525
 BYTE_SUM_MEAN, BYTE_SUM_DEVIATION = 510, 147.800537109375
 # What kernels multiply by. It has 22 bits, so that fp32 also holds three times it, and takes every
 # byte sum to the same fp16 and bf16 as the division does.
 BYTE_SUM_RECIPROCAL = round(2**29 / BYTE_SUM_DEVIATION) / 2**29
-HALVES_MASK, HALVES_FLIP = 0x8FFF8FFF, 0x3B603B60
 
 _MAX_STATE_BITS = 32
 _WORD = 2**32 - 1
-_WEIGHTS_AT_ONCE = 2**22
 
 
 class Code(NamedTuple):
@@ -120,11 +117,10 @@ def _computed(state: torch.Tensor, mode: str) -> torch.Tensor:
     multiplier, increment = GENERATORS[mode]
     word = (multiplier * state + increment) & _WORD
     if mode == "3inst":
-        halves = (word & HALVES_MASK ^ HALVES_FLIP).to(torch.int32)[..., None].view(torch.float16)
-        return (halves[..., 0] + halves[..., 1]).float()
+        return sum_of_halves(word).float()
     if mode == "2mad":
         word = word + (word * SECOND_MULTIPLIER >> 32)
-    centred = (word.to(torch.int32)[..., None].view(torch.uint8).sum(-1) - BYTE_SUM_MEAN).float()
+    centred = (sum_of_bytes(word) - BYTE_SUM_MEAN).float()
     # On a GPU, dividing by a Python number would multiply by its reciprocal.
     return centred / centred.new_full((), BYTE_SUM_DEVIATION)
 
@@ -144,11 +140,6 @@ def decode(strings: torch.Tensor, code: Code, tlut: torch.Tensor | None) -> torc
     rows, columns, _ = strings.shape
     tiles = sequences.view(rows, columns, code.tile_rows, code.tile_columns)
     return tiles.transpose(1, 2).reshape(rows * code.tile_rows, columns * code.tile_columns)
-
-
-def bands(rows: torch.Tensor, weights_per_row: int) -> Iterator[torch.Tensor]:
-    """Rows of tiles, a few at a time: decoding takes some thirty bytes of scratch per weight."""
-    yield from rows.split(max(_WEIGHTS_AT_ONCE // weights_per_row, 1))
 
 
 def decode_compressed(words: torch.Tensor, lut: torch.Tensor, bits: int, n: int, k: int) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 from cute_lowbit import BitLinear, pack_int2, simulate
 from cute_lowbit.formats.bitnet import layout as bitnet_layout
 from cute_lowbit.formats.bitnet.layer import bitnet_matmul
+from cute_lowbit.formats.exl3.layout import interleave
 from cute_lowbit.formats.gptq import layout as gptq_layout
 from cute_lowbit.formats.qtip import layout as qtip_layout
 from cute_lowbit.formats.qtip.trellis import parse_config
@@ -18,7 +19,7 @@ from cute_lowbit.gemm.spec import Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05 import mainloop
 from cute_lowbit.runtime.devices import SIMULATED, Device, device_for
 from cute_lowbit.runtime.plan import Choice
-from tests.support import bitnet, gptq, qtip
+from tests.support import bitnet, exl3, gptq, qtip
 from tests.support.compare import assert_same_bits
 from tests.support.subjects import OTHERS, subject
 from tests.support.tiles import bare, encoding_of, on_tile
@@ -56,6 +57,12 @@ def _qtip(m, n, k, backend, tile=None, mode="quantlut_sym"):
     gptq.assert_as_accurate_as_torch(
         _multiply(bare(made.layer(backend)), x, tile), x, made.decoded().T.to(x.dtype)
     )
+
+
+def _exl3(m, n, k, backend, tile=None):
+    made, x = exl3.problem(n, k), torch.randn(m, k).half()
+    got = _multiply(bare(made.layer(backend)), interleave(x), tile)
+    gptq.assert_as_accurate_as_torch(got, x, exl3.decode(made.trellis, exl3.codebook("mul1")).half())
 
 
 def _registered(kind):
@@ -116,6 +123,7 @@ GPTQ = Format(
 QTIP = Format("qtip", "sm_103a", qtip_encoding("quantlut_sym"), _qtip)
 COMPUTED_QTIP = Format("3inst", "sm_100a", qtip_encoding("3inst"), partial(_qtip, mode="3inst"))
 FORMATS = [BITNET, WIDE_BITNET, GPTQ, QTIP, *map(_registered, OTHERS)]
+FORMATS = [form._replace(check=_exl3) if form.name == "exl3_3" else form for form in FORMATS]
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""EXL3, turboderp's trellis format for exllamav3."""

@@ -1,0 +1,146 @@
+"""The whole layer: its transforms, its padding, its shards and its checks."""
+
+import pickle
+import random
+
+import pytest
+import torch
+
+from cute_lowbit import EXL3Linear
+from cute_lowbit.formats.exl3 import layout, transform
+from cute_lowbit.formats.exl3.transform import NARROW, WIDE, Side
+from cute_lowbit.runtime.operation import operation
+from tests.support import exl3
+from tests.support.compare import assert_same_bits
+from tests.support.machines import EVERYWHERE, ONE_OF_EACH, on, sampled
+
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+
+
+@operation()
+def _transform(choice, x, inbound, scales, bias, gain, width, tile):
+    plan = transform.plan(choice, x, Side(inbound, scales, bias, gain), width)
+    assert choice.device is None or plan.recipes[0].arguments[-1] == tile
+    return plan
+
+
+@on(ONE_OF_EACH)
+@pytest.mark.parametrize("inbound", [True, False])
+@pytest.mark.parametrize(
+    ("width", "dtype", "scale_dtype", "tile"),
+    [(384, FP16, FP16, NARROW), (267, FP16, FP16, NARROW), (328, BF16, FP32, WIDE)],
+)
+def test_transforms(machine, inbound, width, dtype, scale_dtype, tile):
+    m = 3 if tile == NARROW else 2001 if machine.target == "cuda" else 23
+    x, scales = torch.randn(m, width if inbound else 384).to(dtype), torch.randn(384).to(scale_dtype)
+    bias, gain = None if inbound else torch.randn(384).to(dtype), torch.tensor([0.25])
+    with machine.running(sm_count=1):
+        got = _transform(
+            machine.backend, machine.put(x), inbound, *machine.put(scales, bias, gain), width, tile
+        )
+    if inbound:
+        want = exl3.transform(torch.nn.functional.pad(x.double(), (0, 384 - width)) * scales) / 4
+        places = [block + layout.interleaved(i) for block in (0, 128, 256) for i in range(128)]
+        exl3.assert_close(got[:, places], want, roundings=1)
+    else:
+        exl3.assert_close(got, (4 * exl3.transform(x) * scales + bias)[:, :width], roundings=1)
+
+
+@on(EVERYWHERE)
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"),
+    sampled([(1, 128, 384, FP16), (40, 200, 131, BF16), (9, 77, 136, FP16)], lambda m, *_: m == 1),
+)
+def test_the_layer(machine, m, n, k, dtype):
+    problem, x = exl3.problem(n, k, bias=True), torch.randn(m, k).to(dtype)
+    layer = problem.layer(machine.backend).to(machine.device)
+    with machine.running():
+        got = layer(machine.put(x))
+    exl3.assert_close(got, problem.expected(x), roundings=4)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_size_and_code(seed):
+    choose = random.Random(seed)
+    codebook = choose.choice([*exl3.MULTIPLIERS])
+    bits = choose.choice([*range(1, 9), *[1.5, 2.5, 3.5] * (codebook == "mul1")])
+    problem = exl3.problem(choose.randint(64, 400), choose.randint(1, 400), codebook, bits, bias=seed % 2)
+    layer, x = problem.layer(), torch.randn(2, 3, problem.k)
+    exl3.assert_close(layer.dequantize().T, problem.dense())
+    exl3.assert_close(layer(x), problem.expected(x))
+    for name, tensor in layer.state_dict().items():
+        assert_same_bits(tensor, getattr(problem, name))
+    assert_same_bits(pickle.loads(pickle.dumps(layer))(x), layer(x))
+
+
+@on(ONE_OF_EACH)
+@pytest.mark.parametrize(("size", "input_scale"), [(2e3, 2.0**12), (1, 2.0**-12)])
+def test_the_size_of_suh_costs_no_range(machine, size, input_scale):
+    """Unscaled, the first sums would overflow fp16, and the second inputs would be subnormal."""
+    problem, x = exl3.problem(128, 384), (size * torch.randn(1, 384)).half()
+    problem = problem._replace(suh=problem.suh.float() * input_scale, svh=problem.svh.float() / input_scale)
+    layer = problem.layer().to(machine.device)
+    with machine.running():
+        exl3.assert_close(layer(machine.put(x)), problem.expected(x))
+
+
+@on(ONE_OF_EACH)
+def test_a_nan_stays_in_its_token(machine):
+    """Also where the next token lies in the place of the padding."""
+    problem, x = exl3.problem(128, 328), torch.randn(3, 328).half()
+    x[1, 0] = torch.nan
+    layer = problem.layer().to(machine.device)
+    with machine.running():
+        got = layer(machine.put(x)).cpu()
+    assert got[1].isnan().all()
+    exl3.assert_close(got[::2], problem.expected(x[::2]))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_shards(size):
+    problem, x = exl3.problem(768, 768, bits=2.5, bias=True), torch.randn(3, 768)
+    layer, want = problem.layer(), problem.expected(x)
+    columns, rows = ([layer.shard(kind, rank, size) for rank in range(size)] for kind in ("column", "row"))
+    exl3.assert_close(torch.cat([part(x) for part in columns], 1), want)
+    exl3.assert_close(sum(part(own) for part, own in zip(rows, x.chunk(size, 1), strict=True)), want)
+
+
+def test_the_last_part_of_a_padded_layer_keeps_the_padding():
+    problem, x = exl3.problem(300, 200, bias=True), torch.randn(3, 200)
+    layer, want = problem.layer(), problem.expected(x)
+    exl3.assert_close(
+        layer._columns([range(128), range(256, 300)])(x), want[:, [*range(128), *range(256, 300)]]
+    )
+    parts = (layer._row_shard(run, None)(x[:, run]) for run in (range(128), range(128, 200)))
+    exl3.assert_close(sum(parts), want)
+
+
+@pytest.mark.parametrize(("kind", "words"), [("column", "outputs 0 to 192"), ("row", "inputs 0 to 100")])
+def test_no_shard_cuts_a_block(kind, words):
+    with pytest.raises(ValueError, match=f"{words} .* block of 128"):
+        exl3.problem(384, 200).layer().shard(kind, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"codebook": "1mad"}, "codebook is '1mad'"),
+        ({"codebook": ["mcg"]}, "codebook is"),
+        ({"trellis": torch.zeros(8, 16, 40, dtype=torch.int16)}, "2.5 bits.*codebook is '3inst'"),
+        ({"trellis": torch.zeros(8, 16, 144, dtype=torch.int16)}, "9 bits"),
+        ({"trellis": torch.zeros(8, 12, 48, dtype=torch.int16)}, "multiples of 128"),
+        ({"trellis": torch.zeros(0, 16, 48, dtype=torch.int16)}, "positive multiples"),
+        ({"trellis": torch.zeros(16, 8, 48, dtype=torch.int16)}, r"suh has shape \[128\]; wanted \[256\]"),
+        ({"trellis": torch.zeros(128, 48, dtype=torch.int16)}, "3 dimensions"),
+        ({"trellis": torch.zeros(8, 16, 24, dtype=torch.int32)}, "trellis has dtype int32"),
+        ({"suh": torch.zeros(8, dtype=torch.int16)}, "suh has dtype int16"),
+        ({"svh": torch.full((256,), torch.inf)}, "svh holds inf"),
+        ({"bias": torch.zeros(128)}, r"bias has shape \[128\]"),
+        ({"bias": [0.0]}, "bias is a list"),
+        ({"svh": torch.ones(256, device="meta")}, "svh is on meta"),
+    ],
+)
+def test_bad_arguments(change, words):
+    trellis, suh, svh, *_ = exl3.problem(256, 128)
+    with pytest.raises((TypeError, ValueError), match=words):
+        EXL3Linear(**{"trellis": trellis, "suh": suh, "svh": svh} | change)
