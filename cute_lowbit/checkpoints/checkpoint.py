@@ -199,9 +199,12 @@ class Checkpoint:
     def _build_experts(self, mixture: mixtures.ExpertSlots, backend: str) -> Experts:
         experts = [[self._build(slot, backend) for slot in slots] for slots in mixture.experts]
         try:
-            return Experts(*zip(*experts, strict=True), activation=mixture.gate, backend=backend)
+            layer = Experts(*zip(*experts, strict=True), activation=mixture.gate, backend=backend)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self.tensors.path}: in {mixture.stored_name}, {error}") from error
+        slots = getattr(self.config.get_text_config(), "num_experts_per_tok", None)
+        layer._slots = slots if isinstance(slots, int) else None
+        return layer
 
     def _build(self, slot: Slot, backend: str) -> PackedLinear:
         arguments = self.method.read(slot)

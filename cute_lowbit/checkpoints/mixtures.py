@@ -18,7 +18,7 @@ from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods.base import Slot
 from cute_lowbit.checkpoints.names import Names
 from cute_lowbit.layers.experts import Experts
-from cute_lowbit.layers.experts_gate import Gate
+from cute_lowbit.ops.steps import Gate
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _NAMINGS = (PROJECTIONS, ("w1", "w3", "w2"))

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from cute_lowbit.layers import experts_plan, experts_weights, sharding
-from cute_lowbit.layers.experts_gate import ACTIVATIONS, Gate
 from cute_lowbit.layers.experts_gradient import Mix
 from cute_lowbit.layers.experts_weights import ROLES
 from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.layers.linear import PackedLinear, autocast
+from cute_lowbit.ops.steps import ACTIVATIONS, Gate
 from cute_lowbit.runtime.devices import check_backend
 from cute_lowbit.runtime.plan import Choice, Plan
 
@@ -26,6 +26,8 @@ class Experts(torch.nn.Module):
     """
 
     __module__ = "cute_lowbit"
+    _slots: int | None = None
+    """The experts of a token, where a loader knows it. Fewer kernels are then compiled ahead."""
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class Experts(torch.nn.Module):
 
     def plans(self, choice: Choice, dtype: torch.dtype) -> list[Plan]:
         """For any routing of any M."""
-        return experts_plan.plans(choice, self._mixture, dtype, self._tensors)
+        return experts_plan.plans(choice, self._mixture, dtype, self._tensors, self._slots)
 
     def dequantize(self) -> tuple[torch.Tensor, ...]:
         """The dense weights: gate and up as [E, I, H], and down as [E, H, I]."""

@@ -1,18 +1,26 @@
 """The one operator of every layer of experts, and its reference."""
 
+import warnings
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from cute_lowbit.layers.experts_grouped import Grouped, matrices_of
 from cute_lowbit.layers.experts_weights import Mixture, mixture_of
 from cute_lowbit.layers.format import PackedWeights, linear
 from cute_lowbit.ops import routing
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.operation import operation
-from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, every_plan
 
 _IDS = (torch.int32, torch.int64)
+_USUAL_SLOTS = (1, 2, 4, 6, 8)
+_SLOW = (
+    "cute_lowbit multiplies every token by each of these experts, since no one kernel reads them all; "
+    "that needs equal bits and blocks, a format other than QTIP, and activations other than 'fp4'"
+)
 
 
 def _check(
@@ -46,15 +54,29 @@ def experts(
     key: str,
     *tensors: Buffer,
 ) -> Plan:
+    mixture, plan = mixture_of(key), Plan()
+    if ids.numel() and matrices_of(choice, mixture, x.dtype, tensors):
+        return Grouped(choice, mixture, x.dtype, ids, tensors).plan(x, weights, residual)
+    if ids.numel() and choice.for_kernels and not mixture.is_stacked:
+        plan = call(partial(warnings.warn, _SLOW, RuntimeWarning, stacklevel=2), ())
     backend = "torch" if choice.without_dsl else choice.backend
-    arguments = (backend, choice.device is None, mixture_of(key), x, ids, weights, residual, *tensors)
-    return call(_one_by_one, arguments, x.new_empty(x.shape))
+    arguments = (backend, choice.device is None, mixture, x, ids, weights, residual, *tensors)
+    return plan + call(_one_by_one, arguments, x.new_empty(x.shape))
 
 
 def plans(
-    choice: Choice, mixture: Mixture, dtype: torch.dtype, tensors: Sequence[torch.Tensor]
+    choice: Choice, mixture: Mixture, dtype: torch.dtype, tensors: Sequence[torch.Tensor], slots: int | None
 ) -> list[Plan]:
+    """For any M. A lone token's kernels depend on its `slots`; without that number, on any usual one."""
     buffers = [each.to("meta") for each in tensors]
+
+    def planner(count: int, choice: Choice, m: int) -> Plan:
+        x, ids = buffer(m, mixture.hidden, dtype=dtype), buffer(m, count, dtype=torch.int32)
+        return experts.plan(choice, x, ids, buffer(m, count, dtype=dtype), None, mixture.key, *buffers)
+
+    if matrices_of(choice, mixture, dtype, buffers):
+        lone = [planner(count, choice, 1) for count in ([slots] if slots else _USUAL_SLOTS)]
+        return [*lone, *every_plan(partial(planner, slots or 1), choice)]
     matrices = (matrix for expert in range(mixture.count) for matrix in mixture.matrices(buffers, expert))
     kinds = {(m.format, *((name, t.shape, t.dtype) for name, t in m.operands.items())): m for m in matrices}
     return [plan for matrix in kinds.values() for plan in matrix.plans(choice, dtype)]
@@ -85,10 +107,8 @@ def _one_by_one(
 
     def output(expert: int, inputs: torch.Tensor) -> torch.Tensor:
         gate, up, down = mixture.matrices(tensors, expert)
-        gated = mixture.gate.reference(
-            multiply(backend, gate, inputs).float(), multiply(backend, up, inputs).float()
-        )
-        return multiply(backend, down, gated.to(x.dtype))
+        gated = mixture.gate.reference(multiply(backend, gate, inputs), multiply(backend, up, inputs))
+        return multiply(backend, down, gated)
 
     x, rows = x.detach(), x.new_zeros((*ids.shape, mixture.hidden))
     if is_reference and x.is_cpu:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
-from cute_lowbit.layers.experts_gate import Gate
 from cute_lowbit.layers.format import PackedWeights, Stacked, Tensors
+from cute_lowbit.ops.steps import Gate
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan
 from cute_lowbit.runtime.program import ALIGNMENT
 
@@ -80,11 +80,15 @@ class Mixture:
         return key
 
     @property
+    def is_stacked(self) -> bool:
+        return all(stack.whole for stack in self.stacks.values())
+
+    @property
     def kind(self) -> tuple:
         """Layers of one kind have the same kernels."""
         wholes = [stack.whole for stack in self.stacks.values()]
         widths = {entries["weights"].shape for stack in self.stacks.values() for _, entries in stack.members}
-        return (self.gate, self.names, *wholes, *sorted(widths)) if all(wholes) else (self.key,)
+        return (self.gate, self.names, *wholes, *sorted(widths)) if self.is_stacked else (self.key,)
 
     def tensors_of(self, stack: str, tensors: Sequence[Any]) -> dict[str, Any]:
         named = zip(self.names, tensors, strict=True)

@@ -8,10 +8,10 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 
-from cute_lowbit.device import dtypes, memory, pdl, ptx, reduce
+from cute_lowbit.device import memory, pdl, ptx, reduce
 from cute_lowbit.device.dtypes import PIECE_BYTES
 from cute_lowbit.ops.gather_kernel import pick, piece_inputs
-from cute_lowbit.ops.quantize_kernel import Quantize
+from cute_lowbit.ops.quantize_kernel import Quantiser
 from cute_lowbit.ops.routing import MOST_RANKED_ROUTES, SUMS_BYTES, DispatchArguments
 from cute_lowbit.ops.routing_sort_kernel import choose, key_of, record, warp_sum, write_tiles
 from cute_lowbit.runtime.hardware import WARP
@@ -28,7 +28,9 @@ class Dispatch:
 
     def __init__(self, gathers: bool, dtype: torch.dtype | None, work_dtype: torch.dtype | None) -> None:
         self.gathers = gathers
-        self.quantiser: Any = dtype and work_dtype and Quantize(dtype, work_dtype)
+        self.quantiser: Any = dtype and work_dtype and Quantiser(dtype, work_dtype)
+        self.piece_bytes = PIECE_BYTES // (dtype.itemsize if dtype else 1)
+        """Of the output, for 16 bytes of x."""
 
     @cute.jit
     def __call__(self, arguments: DispatchArguments, stream: CUstream) -> None:
@@ -125,8 +127,8 @@ class Dispatch:
     def _scale(self, row: Int32, size: Int32, thread: Int32) -> Float32:
         largest = Int32(0)
         for at in cutlass.range(thread * PIECE_BYTES, size, _THREADS * PIECE_BYTES, unroll=1):
-            largest = self.quantiser._largest([ptx.load("shared", row + at, 4)], largest)
-        return self.quantiser._scale(self.quantiser._largest_in_block(largest, thread))
+            largest = self.quantiser.largest([ptx.load("shared", row + at, 4)], largest)
+        return self.quantiser.scale(largest, thread, _THREADS, memory.shared_base())
 
     @cute.jit
     def _write(
@@ -140,17 +142,14 @@ class Dispatch:
     ) -> None:
         size = arguments.out_bytes
         target = arguments.out + Int64(place) * Int64(size)
-        piece_bytes = self.quantiser.per_load if self.quantiser else PIECE_BYTES
-        for piece in cutlass.range(thread, ptx.quotient(size, piece_bytes), _THREADS, unroll=1):
+        for piece in cutlass.range(thread, ptx.quotient(size, self.piece_bytes), _THREADS, unroll=1):
             ptx.store(
                 "global",
-                target + Int64(piece * piece_bytes),
+                target + Int64(piece * self.piece_bytes),
                 self._piece(arguments, row, expert, piece, scale),
             )
         if cutlass.const_expr(self.quantiser is not None):
-            work = self.quantiser.work_dtype
-            address = arguments.scales + Int64(place) * (work.width // 8)
-            memory.write("global", address, dtypes.to_words(work, [scale]), work.width // 8, when=thread == 0)
+            self.quantiser.store_scale(arguments.scales, place, scale, when=thread == 0)
 
     def _piece(
         self, arguments: DispatchArguments, row: Int32, expert: Int32, piece: Int32, scale: Float32
@@ -160,4 +159,4 @@ class Dispatch:
                 row, piece_inputs(arguments.x_map + Int64(expert) * Int64(2 * arguments.out_bytes), piece)
             )
         words = ptx.load("shared", row + piece * PIECE_BYTES, 4)
-        return self.quantiser._codes(words, scale) if self.quantiser else words
+        return self.quantiser.codes(words, scale) if self.quantiser else words

@@ -128,7 +128,10 @@ class Made(NamedTuple):
         assert error <= roundings * torch.finfo(self.dtype).eps * want.abs().max()
 
 
-def made(kind, experts=3, hidden=128, width=64, activation="silu", backend="auto", device="cpu"):
+def made(kind, experts=3, hidden=128, width=None, activation="silu", backend="auto", device="cpu"):
+    width = width or (
+        128 if kind in ("act_order", "unlike_layouts") else 64
+    )  # Less is padded, and not folded.
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
     parts = [[], [], []]
     for role, expert in itertools.product(range(3), range(experts)):

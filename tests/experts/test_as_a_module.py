@@ -92,7 +92,7 @@ def test_shards_add_up(kind, how, ranks):
     inputs = subject.inputs(8)
     shards = [subject.layer.shard(how, rank, ranks) for rank in range(ranks)]
     subject.check(sum(shard(*inputs) for shard in shards), *inputs)
-    assert sum(shard.dequantize()[0].numel() for shard in shards) == 3 * 64 * 128
+    assert sum(shard.dequantize()[0].numel() for shard in shards) == subject.layer.dequantize()[0].numel()
 
 
 @pytest.mark.parametrize(
