@@ -57,7 +57,7 @@ def _sync() -> None:
 class TensorMemoryEpilogue:
     def __init__(self, gemm: Gemm) -> None:
         self.gemm, self.tile, self.scheduler = gemm, gemm.tile, gemm.scheduler
-        self.stream_k = StreamK(gemm, self.scheduler.abreast)
+        self.stream_k = StreamK(gemm, self.scheduler.abreast, batches=self.tile.blocks_per_sm(gemm.encoding))
         tokens, split = self.tile.tokens, self.tile.split_k
         self.epilogue = Epilogue(gemm, WARPGROUP, tokens, LANES, tokens if split > 1 else ROUND_TOKENS, split)
         self.in_registers = RegisterEpilogue.for_each_output(gemm, self.epilogue, ROUND_TOKENS)
@@ -199,10 +199,14 @@ class TensorMemoryEpilogue:
 
     @cute.jit
     def _finish_in_registers(self, short: cutlass.Constexpr, problem: Problem, job: _Job) -> None:
-        patch = short.open(problem, job.smem.scale_buffer, job.smem.staging, job.thread, job.corner)
         for start in cutlass.range(0, job.tokens, ROUND_TOKENS, unroll=1):
-            index = ptx.quotient(start, ROUND_TOKENS)
-            RegisterEpilogue.finish(short, problem, patch, self._whole_round(job, start), index, _sync)
+            self._finish_round(short, problem, job, start)
+
+    def _finish_round(self, short: RegisterEpilogue, problem: Problem, job: _Job, start: Int32) -> None:
+        """The patch is opened anew each time, since adding up a cut tile takes the registers."""
+        sums = self._whole_round(job, start)
+        patch = short.open(problem, job.smem.scale_buffer, job.smem.staging, job.thread, job.corner)
+        short.finish(problem, patch, sums, ptx.quotient(start, ROUND_TOKENS), _sync)
 
     @cute.jit
     def _finish_staged(self, problem: Problem, job: _Job) -> None:
