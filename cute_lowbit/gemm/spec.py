@@ -110,7 +110,7 @@ class Problem(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """Which worker takes which tiles. A worker is a block, or a cluster that splits K.
+    """Which worker takes which tiles. A worker is a block, or a cluster that shares a tile.
 
     All take one tile in each of the `whole_waves`. That leaves a `tail` of tiles, whose K may be cut so that
     no worker stands idle: each has `parts` workers that take `part_stages` of it, and the spare workers take

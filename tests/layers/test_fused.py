@@ -1,15 +1,21 @@
 """A projection gives what its layers give, with the same steps around them, in fewer launches."""
 
+import copy
+import pickle
 from itertools import product
 
 import pytest
 import torch
 from torch.nn import functional
 
+from cute_lowbit import simulate
 from cute_lowbit.formats import registry
 from cute_lowbit.layers.fused import Gate, Norm, Projection
 from cute_lowbit.ops.rowwise import rowwise
 from cute_lowbit.ops.steps import ACTIVATIONS
+from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.plan import Choice
+from tests.support import sass
 from tests.support.machines import GPU, ONE_OF_EACH, REFERENCE, SIMULATED, crossed, on
 
 WIDTH, INNER = 256, 160
@@ -103,3 +109,75 @@ def test_an_mlp_is_right(machine, sample, m):
         got = down(up(machine.put(x)), machine.put(residual))
     hidden = gated("silu", *dense(first, normalised(x.double(), norm)).chunk(2, -1))
     assert_close(got, residual + dense(second, hidden), 4e-2 if sample == "bitnet" else 4e-3)
+
+
+@pytest.mark.parametrize("m", [1, 3])
+@pytest.mark.parametrize("sample", ["gptq:act_order", "bitnet"])
+def test_fusing_changes_no_bit_and_saves_the_launches(sample, m):
+    layers, x = layers_of(sample, [128, 128], 1024), torch.randn(m, 1024).bfloat16()
+    norm, gate, residual = norm_of(1024, x.dtype), Gate("relu2"), torch.randn(m, 128).bfloat16()
+    with simulate("sm_90a") as run:
+        got = Projection(layers, norm, gate)(x, residual)
+        assert len(run.launches) == (1 if m == 1 else 2)
+        normed = rowwise("auto", x, None, None, *norm)
+        apart = rowwise("auto", Projection(layers)(normed), gate, residual, None, 0.0, 0.0)
+    assert torch.equal(got, apart)
+
+
+@pytest.mark.parametrize("sample", ["gptq:zeros", "bitnet", "nvfp4", "fp8:block"])
+def test_joined_layers_stay_whole_and_hold_one_copy(sample):
+    layers, x = layers_of(sample, [256, 128, 128], WIDTH), torch.randn(2, WIDTH).bfloat16()
+    before, states = [layer(x) for layer in layers], [layer.state_dict() for layer in layers]
+    projection = Projection(layers)
+    storages = {layer._weights.untyped_storage().data_ptr() for layer in layers}
+    assert len(storages) == 1 and projection.is_current()
+    assert Projection(layers).is_current() and projection.is_current(), "joining again moved them"
+    for twins in (layers, pickle.loads(pickle.dumps(layers)), copy.deepcopy(layers)):
+        assert all(torch.equal(twin(x), want) for twin, want in zip(twins, before, strict=True))
+    layers[1].load_state_dict(states[2])
+    assert not projection.is_current()
+    assert torch.equal(Projection(layers)(x), torch.cat([before[0], before[2], before[2]], -1))
+
+
+def test_layers_that_cannot_be_one_matrix_are_multiplied_apart():
+    orders = [registry.random_layer("gptq:act_order", INNER, WIDTH) for _ in range(2)]
+    x, norm = torch.randn(2, WIDTH).half(), norm_of(WIDTH, torch.float16)
+    for layers in (orders, [orders[0], torch.nn.Linear(WIDTH, INNER, bias=False).half()]):
+        weights = torch.cat([layer.weight.detach().double() for layer in layers])
+        with simulate("sm_80"), torch.no_grad():
+            got = Projection(layers, norm, Gate("silu"))(x)
+        assert_close(got, gated("silu", *(normalised(x.double(), norm) @ weights.T).chunk(2, -1)), 4e-3)
+
+
+def block_of(sample, hidden, inner, keys):
+    """A transformer block's projections, and whether each adds the residual."""
+    dtype = torch.bfloat16 if sample == "bitnet" else torch.float16
+
+    def projection(n, k, is_normed, gate=None):
+        return Projection(
+            [registry.random_layer(sample, n, k)], norm_of(k, dtype) if is_normed else None, gate
+        )
+
+    up, down = (
+        projection(2 * inner, hidden, True, Gate("silu")),
+        projection(hidden, inner, sample == "bitnet"),
+    )
+    up.feed(down)
+    output = projection(hidden, hidden, sample == "bitnet")
+    output.take_order()
+    return dtype, [
+        (projection(hidden + 2 * keys, hidden, True), False),
+        (output, True),
+        (up, False),
+        (down, True),
+    ]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_120a"])
+@pytest.mark.parametrize("model", [("bitnet", 2560, 6912, 640), ("gptq:act_order", 4096, 14336, 1024)])
+def test_no_fused_kernel_spills(target, model):
+    dtype, block = block_of(*model)
+    plans = [plan for each, adds in block for plan in each.plans(Choice(Device(target, 132)), dtype, adds)]
+    recipes = dict.fromkeys(recipe for plan in plans for recipe in plan.recipes)
+    assert [each.arguments[1:] for each in recipes if sass.registers_and_spills(each, target)[1]] == []
