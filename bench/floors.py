@@ -27,7 +27,7 @@ def floor_us(problem: Problem, m: int) -> float | None:
         times.append(write_us(problem.write_bytes, problem.device))
     rates = _PEAK_RATES.get(torch.cuda.get_device_name(), {})
     if problem.operand_dtype in rates:
-        times.append(2 * m * problem.n * problem.k / rates[problem.operand_dtype])
+        times.append(2 * problem.multiplications(m) / rates[problem.operand_dtype])
     return max(times)
 
 

@@ -31,17 +31,12 @@ PROBLEMS: dict[Any, float] = {
 
 
 def contender(problem: Any, pdl: bool) -> Contender:
-    if not _installed():
+    if not installed():
         raise Unavailable("absent: pip install humming-kernels")
     from humming.forward import humming_forward
 
     layer = _layer(problem)
-    tensors = {
-        name: getattr(layer, name).data
-        for name in ("weight", "weight_scale", "weight_scale_2", "zero_point")
-        if hasattr(layer, name)
-    }
-    copies = problem.cold_copies(tensors)
+    copies = problem.cold_copies(tensors_of(layer))
 
     def calls(inputs: Any) -> list[Call]:
         if type(problem) is bitnet.Ternary:
@@ -50,8 +45,8 @@ def contender(problem: Any, pdl: bool) -> Contender:
             x, options = inputs.x if type(problem) is bitnet.Forward else inputs, {}
         # This is all that its layer's forward does. Calls on one stream may share their locks.
         forward = partial(humming_forward, layer.humming_config, x, locks=layer.locks, use_pdl=pdl, **options)
-        tuning = _tuning(layer.humming_config, len(x), pdl)
-        return [partial(forward, tuning_config=tuning, **weights) for weights in copies]
+        entry = tuning(layer.humming_config, len(x), pdl)
+        return [partial(forward, tuning_config=entry, **weights) for weights in copies]
 
     return Contender(calls, PROBLEMS[type(problem)])
 
@@ -59,7 +54,7 @@ def contender(problem: Any, pdl: bool) -> Contender:
 def precompile(cells: list[Cell], device: str) -> None:
     """Compile its kernels for these cells on every core, into its own cache ($HUMMING_CACHE_DIR)."""
     cells = [cell for cell in cells if catalogue.OPS[cell.op].problem in PROBLEMS]
-    if not cells or not _installed():
+    if not cells or not installed():
         return
     started = time.monotonic()
     # What fails here fails again in its own cell, where it is reported.
@@ -79,7 +74,7 @@ def precompile(cells: list[Cell], device: str) -> None:
             with contextlib.suppress(Exception):
                 config = config_of(*shape)
                 for cell, pdl in itertools.product(same_shape, USES_PDL.values()):
-                    texts = (config.to_str(), None, _tuning(config, cell.m, pdl))
+                    texts = (config.to_str(), None, tuning(config, cell.m, pdl))
                     jobs: dict[tuple, Call] = {texts: partial(HummingKernel.prepare_kernels, *texts)}
                     if catalogue.OPS[cell.op].problem is bitnet.Forward:
                         jobs[cell.k, pdl] = partial(compile_quantiser, config, cell.k, pdl)
@@ -89,8 +84,13 @@ def precompile(cells: list[Cell], device: str) -> None:
     print(f"Preparing humming's kernels took {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
 
 
-def _installed() -> bool:
+def installed() -> bool:
     return importlib.util.find_spec("humming") is not None
+
+
+def tensors_of(layer: Any) -> dict[str, torch.Tensor]:
+    names = ("weight", "weight_scale", "weight_scale_2", "zero_point", "bias")
+    return {name: getattr(layer, name).data for name in names if hasattr(layer, name)}
 
 
 def _layer(problem: Any) -> Any:
@@ -144,9 +144,10 @@ def _small_floats(problem: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]
     return config, tensors
 
 
-def _tuning(config: Any, m: int, pdl: bool) -> str:
+def tuning(config: Any, m: int, pdl: bool, gemm_type: str = "dense") -> str:
     """The entry of its default table that serves `m`. Given the whole table, it would compile every entry."""
     from humming.tune import get_heuristics_config
 
-    entry = next(entry for low, high, entry in get_heuristics_config(config) if low < m <= high)
+    table = get_heuristics_config(config, gemm_type=gemm_type)
+    entry = next(entry for low, high, entry in table if low < m <= high)
     return json.dumps({**entry, "use_pdl": pdl})

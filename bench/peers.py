@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from bench import humming_peer, torch_peers
-from cute_lowbit.measure import bitnet, fp4, gptq, qtip
+from bench import humming_experts, humming_peer, torch_peers
+from cute_lowbit.measure import bitnet, experts, fp4, gptq, qtip
 from cute_lowbit.measure.cases import Builder, Problem
 from cute_lowbit.measure.worker import Plan, Rivals
 
@@ -27,6 +27,8 @@ class Peers(Rivals):
     def prepare(self, plan: Plan) -> None:
         if not all(map(plan.skips, humming_peer.USES_PDL)):
             humming_peer.precompile(plan.cells, plan.device)
+        modes = [mode for name, mode in humming_experts.MODES.items() if not plan.skips(name)]
+        humming_experts.precompile(plan.cells, modes, plan.device)
 
     def builders(self, problem: Problem) -> dict[str, Builder]:
         builders: dict[str, Builder] = {}
@@ -34,6 +36,11 @@ class Peers(Rivals):
             builders |= {
                 name: partial(humming_peer.contender, problem, pdl)
                 for name, pdl in humming_peer.USES_PDL.items()
+            }
+        if isinstance(problem, experts.Mixture):
+            builders |= {
+                name: partial(humming_experts.contender, problem, mode)
+                for name, mode in humming_experts.MODES.items()
             }
         return builders | {
             name: partial(peer, problem) for name, peer in _TORCH_PEERS.get(type(problem), {}).items()

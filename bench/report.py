@@ -16,7 +16,7 @@ _HEADLINE_OPS = ("w2a8_forward", "w4a16", "w4a16_actorder", "nvfp4", "qtip2_laye
 _PLOTTED_OPS = ("w2a8", "w4a16", "qtip2")
 _TABULATED_OPS = (
     *("w2a8", "w2a8_chain", "w2a8_host", "w4a16", "reconstruct", "nvfp4", "fp8", "qtip2", "decode2"),
-    *("packbits", "segment_packbits", "unpackbits"),
+    *("packbits", "segment_packbits", "unpackbits", "moe_int4", "moe_mxfp4"),
 )
 _SPEEDUPS = (
     "The best peer's time over ours in the same run: the geometric mean over shapes (and the worst shape)."

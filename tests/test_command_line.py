@@ -41,7 +41,8 @@ def test_check_simulates_blackwell_and_says_so(no_gpu, no_kinds, capsys):
         "w2a8",
         *(f"w{bits}a16" for bits in (4, 2, 3, 8)),
         *(f"qtip{bits}" for bits in (2, 3, 4)),
-        *list(catalogue.OPS)[list(catalogue.OPS).index("unpackbits") + 1 :],
+        *(op for op in list(catalogue.OPS)[list(catalogue.OPS).index("unpackbits") + 1 :] if "moe" not in op),
+        "moe_mxfp4_layer",
     ]
     assert " us" not in report
     assert re.search(r"(?s)passed.*cute-lowbit tune.*cute-lowbit bench.*--compare.*SM80 GPU\n$", report)

@@ -12,7 +12,6 @@ import torch
 
 from cute_lowbit.gemm.select import BACKENDS
 from cute_lowbit.gemm.spec import BLOCK_SCALED
-from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.measure.timing import Call, copies_needed
 from cute_lowbit.runtime import settings
@@ -72,12 +71,15 @@ class Problem(ABC):
     def __init__(self, n: int, k: int, device: str) -> None:
         self.n, self.k, self.device = n, k, device
         self.is_timed = device != "cpu"  # There it is only tested.
-        self.packed_weights: list[tuple[PackedWeights, str]] = []
-        """What our contenders have been built on so far, each with its backend."""
+        self.packed_weights: list[tuple[Any, str]] = []
+        """What our contenders have been built on so far, each with its backend. It has a `plan`."""
 
     def inputs(self, m: int) -> Any:
         """Random inputs for `m` tokens."""
         return None
+
+    def multiplications(self, m: int) -> int:
+        return m * self.n * self.k
 
     @abstractmethod
     def reference(self, inputs: Any) -> torch.Tensor:
@@ -116,6 +118,7 @@ class Op:
     steps: int = 1  # Its times are per step of a call.
     host_time: bool = False
     sample: str | None = None  # The registered sample whose product it is.
+    simulated: bool = False  # Whether `check` runs it in the simulator, though it has no sample.
 
     def cells(self) -> list[Cell]:
         return [Cell(self.name, n, k, m) for n, k in self.shapes for m in self.ms]

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from cute_lowbit.formats import registry
-from cute_lowbit.measure import bitnet, bits, exl3, fp4, gptq, layers, qtip
+from cute_lowbit.measure import bitnet, bits, exl3, experts, fp4, gptq, layers, qtip
 from cute_lowbit.measure.cases import Cell, Op
 
 
 def every_op() -> dict[str, Op]:
-    written = [op for family in (bitnet, gptq, qtip, bits, fp4, exl3) for op in family.OPS]
+    written = [op for family in (bitnet, gptq, qtip, bits, fp4, exl3, experts) for op in family.OPS]
     others = [
         name for name in registry.samples() if ":" not in name and all(op.sample != name for op in written)
     ]

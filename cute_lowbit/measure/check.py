@@ -60,7 +60,7 @@ def report(ops: list[str], limit_s: float | None = None) -> int:
         if obstacle := _obstacle_to_simulation():
             print(f"\nBlackwell's kernels were not simulated: {obstacle}.")
         else:
-            lines += _show(title, _simulated(products))
+            lines += _show(title, _simulated([*products, *(n for n in names if catalogue.OPS[n].simulated)]))
             simulated = devices.Device(*Simulation(_BLACKWELL).gpu)
             lines += _show(
                 "Each kind of kernel, simulated likewise", _kinds(products[:1], simulated, limit_s)

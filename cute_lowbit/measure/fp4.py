@@ -14,6 +14,12 @@ FP8_BLOCK = 128
 _CODE_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
+def decoded(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    sizes = torch.tensor(_CODE_SIZES, device=codes.device)
+    values = torch.cat([sizes, -sizes])[torch.stack([codes & 15, codes >> 4], -1).int()]
+    return values.view(*scales.shape, -1).mul_(scales.float()[..., None]).flatten(1)
+
+
 class SmallFloats(cases.HalfProduct):
     operand_dtype = torch.bfloat16
     tolerance = 4e-3  # Rounding the output to bf16 errs by 1.7e-3, and rounding weights by as much.
@@ -48,12 +54,8 @@ class Mxfp4(SmallFloats):
 
     @functools.cached_property
     def dense(self) -> torch.Tensor:
-        sizes = torch.tensor(_CODE_SIZES, device=self.device)
-        values = torch.cat([sizes, -sizes])[torch.stack([self.codes & 15, self.codes >> 4], -1).int()]
-        blocks = values.view(self.n, -1, self.block).mul_(
-            self.scales.view(self.scale_dtype).float()[..., None]
-        )
-        return (blocks if self.global_scale is None else blocks.mul_(self.global_scale)).flatten(1)
+        values = decoded(self.codes, self.scales.view(self.scale_dtype))
+        return values if self.global_scale is None else values.mul_(self.global_scale)
 
     def layer(self, backend: str) -> torch.nn.Module:
         return cute_lowbit.FP4Linear(self.codes, self.scales, backend=backend)

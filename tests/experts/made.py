@@ -125,7 +125,10 @@ class Made(NamedTuple):
         roundings = 16 if is_w4a4 else 3
         assert (got.shape, got.dtype) == (want.shape, inputs[0].dtype)
         error = (got.detach().cpu() - want).abs().max()
-        assert error <= roundings * torch.finfo(self.dtype).eps * want.abs().max()
+        assert (
+            error
+            <= roundings * max(torch.finfo(each).eps for each in (self.dtype, got.dtype)) * want.abs().max()
+        )
 
 
 def made(kind, experts=3, hidden=128, width=None, activation="silu", backend="auto", device="cpu"):
