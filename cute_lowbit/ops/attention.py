@@ -95,7 +95,7 @@ def attend(
     group = max(size for size in range(1, 9) if query_heads // key_heads % size == 0)
     gain_dtype, sink_dtype = (None if each is None else each.dtype for each in (q_gain, sinks))
     heads = Heads(qkv.dtype, width, cos.shape[1], group, gain_dtype, sink_dtype, places is not None)
-    if device is None or not heads.has_kernel:
+    if device is None or not heads.has_kernel or capacity * width >= 2**30:
         return call(_reference, (qkv, cache, cos, sin, scale, position, starts, *traits), out)
 
     tile = choice.tile if isinstance(choice.tile, Tile) else tile_for(heads, device)

@@ -10,13 +10,13 @@ from cute_lowbit.runtime.plan import Choice
 
 
 @contextmanager
-def by_kernel(machine, changing=None, **options):
-    """The simulator stops a kernel that touches one of the tensors `changing` before its wait."""
+def by_kernel(machine, settled=None, **options):
+    """If tensors are named as `settled`, the simulator stops a kernel that touches others before its wait."""
     with machine.running(**options) as simulation:
-        if simulation and changing and machine.target != "sm_80":
-            execute = simulation.execute
+        if simulation and settled is not None and machine.target != "sm_80":
+            addresses, execute = {t.data_ptr() for t in settled if torch.is_tensor(t)}, simulation.execute
             simulation.execute = lambda launch: execute(
-                replace(launch, unsettled=[each for each in changing if torch.is_tensor(each)])
+                replace(launch, unsettled=[t for t in launch.tensors if t.data_ptr() not in addresses])
             )
         yield
     assert simulation is None or simulation.instructions

@@ -112,7 +112,7 @@ def one_token(machine, case, position, capacity=None, tile=None, settled=True, *
 
     given = (qkv, cache, *layer.tables, SCALE, torch.tensor([position]), layer.starts, *layer.traits, settled)
     given = [machine.put(each.clone()) if isinstance(each, torch.Tensor) else each for each in given]
-    with by_kernel(machine, changing=given[:1] if settled else given, **options):
+    with by_kernel(machine, settled=given[1:] if settled else [], **options):
         got = run(attend, tile, *given)
     assert_near(got.view(len(qkv), case.heads, -1), want.view(len(qkv), case.heads, -1), 8)
     assert_near(given[1][:, :, position], exact[:, :, position], 4)
