@@ -113,7 +113,9 @@ class Head:
             ptx.select(column < row_bytes, count - row, 0),
         )
         for down in range(0, self.tile.rows, WARP // across):
-            ptx.copy_async(target + down * self.pitch, source + Int64(row_bytes * down), rows <= down)
+            ptx.copy_async(target + down * self.pitch, source, rows <= down)
+            # As plain arithmetic, every multiple of the stride would be kept in registers.
+            source = ptx.compute("mad.wide.u32", Int64, row_bytes, WARP // across, source)
 
     def _multiply(self, arguments: HeadArguments, warp: _Warp, sums: list, run: Int32, slot: Int32) -> list:
         tile, lane, sums = self.tile, warp.lane, [list(groups) for groups in sums]

@@ -1,18 +1,20 @@
 """Attention for a prompt and for one token, against float64."""
 
 import math
+import random
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from cute_lowbit import SimulationError, simulate
 from cute_lowbit.ops import attention_prompt
 from cute_lowbit.ops.attention import Traits, attend, attend_to_prompt
 from cute_lowbit.ops.attention_config import Tile
 from cute_lowbit.sim.simulation import SCHEDULES
 from tests.ops.common import assert_near, by_kernel, run
 from tests.support.compare import assert_same_bits
-from tests.support.machines import ONE_OF_EACH, Machine, on, sampled
+from tests.support.machines import ONE_OF_EACH, Machine, gpu_only, on, sampled
 
 SCALE, EPS = 0.2, 0.05
 
@@ -156,3 +158,75 @@ def test_splits_give_the_same_bits_whichever_is_last(target):
             one_token(Machine(target, "auto"), case, 630, None, tile, schedule=schedule, sm_count=40)
         )
         assert_same_bits(results[-1], results[0])
+
+
+@on(ONE_OF_EACH)
+@pytest.mark.parametrize("seed", sampled([(seed,) for seed in range(16)], lambda seed: seed == 0))
+def test_random_cases(machine, seed):
+    draw = random.Random(seed)
+    width, key_heads, position = 16 * draw.randint(1, 16), draw.randint(1, 2), draw.randint(0, 150)
+    dtype = draw.choice([torch.float16, torch.bfloat16])
+    case = Case(
+        dtype=dtype,
+        width=width,
+        heads=key_heads * draw.randint(1, 10),
+        key_heads=key_heads,
+        starts=tuple(draw.randint(0, position) for _ in range(draw.randint(1, 2))),
+        rotated=16 * draw.randint(1, width // 16),
+        window=draw.choice([None, 1, draw.randint(2, 200)]),
+        vectors=draw.choice([None, dtype, torch.float32]),
+        permutes=draw.random() < 0.5,
+    )
+    tile = Tile(draw.choice([2, 4]), draw.randint(2, 4), alone=draw.randint(0, 64))
+    one_token(machine, case, position, position + draw.randint(1, 99), tile, sm_count=12)
+
+
+@pytest.mark.parametrize("position", [-1, 4, 2**32])
+def test_a_position_outside_the_cache_stops_the_kernel(position):
+    layer, cache = Layer(MODELS["narrow"], 4), torch.zeros(1, 4, 4, 16, dtype=torch.bfloat16)
+    with pytest.raises(SimulationError, match=r"\[trap\]"), simulate("sm_90a"):
+        attend("auto", layer.random(1), cache, *layer.tables, SCALE, torch.tensor([position]))
+
+
+@pytest.mark.parametrize(
+    ("slot", "value", "message"),
+    [
+        (0, torch.zeros(1, 1, 7, 64), "7 heads"),
+        (2, torch.zeros(3, 64), r"cos has shape \[3, 64\]; wanted \[4, 64\]"),
+        (5, torch.tensor([0], dtype=torch.int32), "position has dtype int32"),
+        (6, torch.zeros(2, dtype=torch.int32), r"starts has shape \[2\]"),
+        (7, 0, "window is 0"),
+        (9, torch.ones(64), "both or neither"),
+    ],
+)
+def test_bad_arguments(slot, value, message):
+    layer = Layer(Case(torch.float32), 4)
+    given = [layer.random(1), torch.zeros(1, 4, 4, 64), *layer.tables, SCALE, torch.tensor([0]), None]
+    given += layer.traits
+    given[slot] = value
+    with pytest.raises((TypeError, ValueError), match=message):
+        attend("auto", *given)
+
+
+@gpu_only
+def test_one_graph_serves_a_growing_text(back_to_back):
+    """Its scratch is never cleared, and each launch overlaps the one before."""
+    layer, layers = Layer(LLAMA, 700), 3
+    tokens, tables = layer.random(700).cuda(), [each.cuda() for each in layer.tables]
+    caches = torch.zeros(layers + 1, 1, 2, 700, 128, dtype=LLAMA.dtype, device="cuda")
+    position, graph = torch.zeros(1, dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()
+
+    def step():
+        qkv, rest = tokens.index_select(1, position), (*tables, SCALE, position, None, *Traits(), True)
+        return [attend("auto", qkv, cache, *rest) for cache in caches[:layers]]
+
+    step()
+    with torch.cuda.graph(graph):
+        outs = step()
+        position.add_(1)
+    got = []
+    for _ in range(700):
+        graph.replay()
+        got.append(torch.cat(outs))
+    want = attend_to_prompt(tokens.clone(), caches[layers], *tables, SCALE)
+    assert_near(torch.cat(got, dim=1), want.cpu().double().expand(layers, -1, -1), 16)
