@@ -17,12 +17,12 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from cute_lowbit.device import ptx
+from cute_lowbit.device.tickets import MARK
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.scheduler import Work, pieces
 from cute_lowbit.gemm.spec import TICKET_BYTES, Schedule
 from cute_lowbit.runtime.hardware import WARP, WARPGROUP, ceil_div
 
-MARK = 0x7FF9_FFA7_7FD3_FF00
 _WARPS = WARPGROUP // WARP
 _FRAGMENT_BYTES = 16
 _LINE_BYTES = _FRAGMENT_BYTES * WARPGROUP
