@@ -50,6 +50,11 @@ def product(choice: Choice, encoding: Encoding, operands: Operands, sample: Samp
     return replace(plan, menu=menu)
 
 
+def takes_source(choice: Choice, encoding: Encoding, operands: Operands) -> bool:
+    """Whether the product's kernel would make its own activations."""
+    return _with_room_for_source(choice, GemmSpec(encoding, operands.n, operands.k), operands) is not None
+
+
 def on_tile(choice: Choice, tile: Any, spec: GemmSpec, operands: Operands) -> Plan:
     """The product, and after it the steps that its epilogue can't take."""
     assert choice.device is not None
@@ -82,10 +87,13 @@ def _with_room_for_source(choice: Choice, spec: GemmSpec, operands: Operands) ->
         return None
     kind, values = source.kind(operands.x.dtype), _SOURCED_K_STEP * ceil_div(spec.k, _SOURCED_K_STEP)
     room = values * encoding.operand.itemsize + kind.scratch_bytes
-    roomy = spec._replace(encoding=encoding._replace(table_bytes=room))
+    streamed = encoding.streamed and encoding.streamed._replace(table_bytes=room)
+    roomy = spec._replace(encoding=encoding._replace(table_bytes=room, streamed=streamed))
     tile = _tile(choice, roomy, operands)
     if not isinstance(tile, MmaTile):
         return None
-    registers = ceil_div(values, 8 * tile.threads) * (4 + 4 * kind.normalises + 8 * kind.gathers)
+    registers = ceil_div(values, 8 * tile.threads) * (
+        4 + 4 * (kind.normalises + kind.transforms) + 8 * kind.gathers
+    )
     spare = REGISTER_FILE // (tile.threads * tile.blocks) - _OTHER_REGISTERS
     return roomy if registers <= min(spare, _SOURCE_REGISTERS) else None

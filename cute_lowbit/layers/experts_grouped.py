@@ -7,6 +7,7 @@ import torch
 
 from cute_lowbit.gemm.grouped import Routed, Sorted, grouped_product, tile_tokens
 from cute_lowbit.layers.experts_weights import GATED, Mixture, Transforming
+from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.ops import routing
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, resized
 
@@ -71,8 +72,12 @@ class Grouped:
         else:
             groups = Sorted(count, self.order.tile_rows, self.order.tiles)
         if isinstance(whole, Transforming):
-            held = self.mixture.tensors_of(name, self.tensors)
-            return whole.grouped_plan(self.choice, x, held, groups, self._row_experts)
+            names, step = (("gate", "up"), self.mixture.gate) if name == "gate" else ((name,), None)
+            stacks = [
+                PackedWeights(self.mixture.stacks[n].whole, self.mixture.tensors_of(n, self.tensors))
+                for n in names
+            ]
+            return whole.grouped_plan(self.choice, x, stacks, groups, self._row_experts, step)
         matrix, gate = _without_map(self.matrices[name]), self.mixture.gate if name == GATED else None
         out = buffer(self.routes, matrix.n // count // (2 if gate else 1), dtype=self.dtype)
         return grouped_product(self.choice, matrix, x, out, groups, gate, scales, name in ("up", "down"))
@@ -88,6 +93,8 @@ class Grouped:
     def _gate_and_up_apart(self, x: Buffer) -> Plan:
         rows = self.rows_for("gate", x, sorts=True)
         gate = rows + self.product("gate", *rows.results)
+        if isinstance(self.mixture.stacks["gate"].whole, Transforming):
+            return gate
         sources = [self.matrices[name] for name in ("gate", "up")]
         is_shared = all(each.x_map is None and each.quantiser is None for each in sources)
         rows = Plan(results=rows.results) if is_shared else self.rows_for("up", x)

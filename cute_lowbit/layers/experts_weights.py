@@ -25,8 +25,16 @@ class Transforming(Protocol):
     def product_matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors) -> Any:
         """The `Matrix` of the bare product."""
 
-    def grouped_plan(self, choice: Choice, x: Buffer, tensors: Tensors, groups: Any, experts: Buffer) -> Plan:
-        """A row of one matrix's outputs for each of `experts`. Those that name none may be left unwritten."""
+    def grouped_plan(
+        self,
+        choice: Choice,
+        x: Buffer,
+        stacks: Sequence[PackedWeights],
+        groups: Any,
+        experts: Buffer,
+        gate: Any,
+    ) -> Plan:
+        """A row for each of `experts` that names one: down's outputs, or the `gate` of gate's and up's."""
 
 
 class _Entry(NamedTuple):

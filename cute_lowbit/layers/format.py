@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from cute_lowbit.gemm.arguments import Matrix
 from cute_lowbit.gemm.expand import transposed_product
+from cute_lowbit.ops.steps import Gate, Norm
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, every_plan
@@ -77,6 +78,19 @@ class Format(ABC):
         """`y @ dequantize()` for 16-bit y, where `choice` has kernels. With None, PyTorch works that out."""
         matrix = self.matrix(choice, y.dtype, tensors)
         return transposed_product(choice, matrix, y, self.k) if matrix else None
+
+    @classmethod
+    def projection(
+        cls,
+        choice: Choice,
+        x: Buffer,
+        parts: Sequence["PackedWeights"],
+        norm: Norm | None,
+        gate: Gate | None,
+        residual: Buffer | None,
+    ) -> Plan | None:
+        """`residual + gate(cat(part(norm(x))))`, if a format with no `matrix` can share launches for that."""
+        return None
 
     @classmethod
     def join(cls, parts: Sequence["PackedWeights"]) -> "PackedWeights | None":

@@ -218,6 +218,9 @@ def _project(
         fused = matrix.operands(x, out, source=source, gate=gate, residual=residual, order=order)
         return product(choice, matrix.encoding, fused, matrix.sample)
 
+    kind, *others = {type(part.format) for part in parts}
+    if m and not others and (shared := kind.projection(choice, x, parts, norm, gate, residual)):
+        return shared + rowwise.plan(choice, shared.result, Source(x_map=x_map))
     plan = rowwise.plan(choice, x, Source(norm, input_places))
     plans = [part.format.plan(choice, plan.result, x.dtype, part.tensors) for part in parts]
     plan = sum(plans, plan) + call(

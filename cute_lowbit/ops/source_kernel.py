@@ -4,11 +4,15 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Float32, Int32, Int64
 
 from cute_lowbit.device import dtypes, ptx, reduce
 from cute_lowbit.device.dtypes import PIECE_VALUES
 from cute_lowbit.ops import gather_kernel
+from cute_lowbit.ops.hadamard_blocks import BLOCK, BlockTile, interleaved
+from cute_lowbit.ops.hadamard_blocks_kernel import LaneTransform, Scaling
+from cute_lowbit.ops.hadamard_kernel import read_gain
 from cute_lowbit.ops.quantize_kernel import Quantiser
 from cute_lowbit.ops.steps import SourceArguments, SourceKind
 from cute_lowbit.runtime.hardware import WARP
@@ -25,6 +29,7 @@ class Share(NamedTuple):
     """The first value of each piece."""
     gains: Pieces
     inputs: Pieces
+    scalings: list[Scaling]
 
 
 class RowSource:
@@ -34,11 +39,17 @@ class RowSource:
         self.kind, self.threads, self.count = kind, threads, count
         self.dtype = dtypes.OF[kind.dtype]
         self.quantiser = Quantiser(kind.dtype, kind.quantiser) if kind.quantiser else None
+        self.transform = LaneTransform(BlockTile(PIECE_VALUES, 1, threads), kind.dtype, torch.float16)
 
     def prefetch(self, source: SourceArguments, thread: Int32, width: Int32, part: Int32 | int = 0) -> Share:
         starts = [((part * self.count + i) * self.threads + thread) * PIECE_VALUES for i in range(self.count)]
-        share = Share(thread, width, starts, [], [])
+        share = Share(thread, width, starts, [], [], [])
         pieces = [cutlass.min(start, width - 1) >> 3 for start in starts * self.kind.gathers]
+        if self.kind.transforms:
+            gain = read_gain(source.gain, inbound=True)
+            share = share._replace(
+                scalings=[Scaling(each, [], gain) for each in self.load(share, source.scales)]
+            )
         return share._replace(
             gains=self.load(share, source.gains) if self.kind.normalises else [],
             inputs=[gather_kernel.piece_inputs(source.x_map, piece) for piece in pieces],
@@ -49,6 +60,11 @@ class RowSource:
 
     def store(self, share: Share, space: str, row: Int64 | Int32, pieces: Pieces) -> None:
         for at, words in zip(share.starts, pieces, strict=True):
+            if self.kind.transforms:
+                first = row + 2 * (at & -BLOCK | interleaved(at))
+                for index, word in enumerate(words):
+                    ptx.store(space, first + 2 * interleaved(2 * index), [word], when=at < share.width)
+                continue
             offset = at * (4 * len(words) // PIECE_VALUES)
             ptx.store(space, row + type(row)(offset), words, when=at < share.width)
 
@@ -62,6 +78,9 @@ class RowSource:
             self.store(share, "shared", row, pieces)
             cute.arch.sync_threads()
             pieces = [gather_kernel.pick(row, inputs) for inputs in share.inputs]
+        if self.kind.transforms:
+            pairs = zip(pieces, share.scalings, strict=True)
+            pieces = [self.transform.inbound(*pair, share.thread) for pair in pairs]
         if not self.quantiser:
             return pieces, []
         largest = self.quantiser.largest(pieces, Int32(0))

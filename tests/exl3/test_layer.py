@@ -1,4 +1,4 @@
-"""The whole layer: its transforms, its padding, its shards and its checks."""
+"""The whole layer: its padding, its shards and its checks."""
 
 import pickle
 import random
@@ -7,43 +7,11 @@ import pytest
 import torch
 
 from cute_lowbit import EXL3Linear
-from cute_lowbit.formats.exl3 import layout, transform
-from cute_lowbit.formats.exl3.transform import NARROW, WIDE, Side
-from cute_lowbit.runtime.operation import operation
 from tests.support import exl3
 from tests.support.compare import assert_same_bits
 from tests.support.machines import EVERYWHERE, ONE_OF_EACH, on, sampled
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
-
-
-@operation()
-def _transform(choice, x, inbound, scales, bias, gain, width, tile):
-    plan = transform.plan(choice, x, Side(inbound, scales, bias, gain), width)
-    assert choice.device is None or plan.recipes[0].arguments[-1] == tile
-    return plan
-
-
-@on(ONE_OF_EACH)
-@pytest.mark.parametrize("inbound", [True, False])
-@pytest.mark.parametrize(
-    ("width", "dtype", "scale_dtype", "tile"),
-    [(384, FP16, FP16, NARROW), (267, FP16, FP16, NARROW), (328, BF16, FP32, WIDE)],
-)
-def test_transforms(machine, inbound, width, dtype, scale_dtype, tile):
-    m = 3 if tile == NARROW else 2001 if machine.target == "cuda" else 23
-    x, scales = torch.randn(m, width if inbound else 384).to(dtype), torch.randn(384).to(scale_dtype)
-    bias, gain = None if inbound else torch.randn(384).to(dtype), torch.tensor([0.25])
-    with machine.running(sm_count=1):
-        got = _transform(
-            machine.backend, machine.put(x), inbound, *machine.put(scales, bias, gain), width, tile
-        )
-    if inbound:
-        want = exl3.transform(torch.nn.functional.pad(x.double(), (0, 384 - width)) * scales) / 4
-        places = [block + layout.interleaved(i) for block in (0, 128, 256) for i in range(128)]
-        exl3.assert_close(got[:, places], want, roundings=1)
-    else:
-        exl3.assert_close(got, (4 * exl3.transform(x) * scales + bias)[:, :width], roundings=1)
 
 
 @on(EVERYWHERE)
@@ -57,6 +25,25 @@ def test_the_layer(machine, m, n, k, dtype):
     with machine.running():
         got = layer(machine.put(x))
     exl3.assert_close(got, problem.expected(x), roundings=4)
+
+
+@on(ONE_OF_EACH[1:])
+@pytest.mark.parametrize(("m", "k", "launches"), [(1, 4352, 2), (1, 136, 3), (2, 128, 3)])
+def test_a_lone_token_of_whole_blocks_is_transformed_in_the_product(machine, m, k, launches):
+    problem, x = exl3.problem(128, k), torch.randn(m, k).half()
+    layer = problem.layer().to(machine.device)
+    with machine.running(sm_count=4) as run:
+        exl3.assert_close(layer(machine.put(x)), problem.expected(x))
+    assert run is None or len(run.launches) == launches
+
+
+@on(ONE_OF_EACH)
+def test_the_gradient_of_a_padded_layer(machine):
+    problem, upstream = exl3.problem(203, 136, bits=3.5), torch.randn(3, 203).half()
+    layer, x = problem.layer().to(machine.device), machine.put(torch.randn(3, 136).half()).requires_grad_()
+    with machine.running():
+        layer(x).backward(machine.put(upstream))
+    exl3.assert_close(x.grad, upstream.double() @ problem.dense().T)
 
 
 @pytest.mark.parametrize("seed", range(12))

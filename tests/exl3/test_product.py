@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cute_lowbit import EXL3Linear
-from cute_lowbit.formats.exl3 import layout
 from cute_lowbit.formats.exl3.trellis import HALF_RATES, WHOLE_RATES
+from cute_lowbit.ops.hadamard_blocks import interleave
 from tests.support import exl3, golden
 from tests.support.compare import assert_same_bits
 from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, on, sampled
@@ -24,7 +24,7 @@ def product(machine, trellis, codebook, x, **simulation):
     suh, svh = (torch.ones(16 * tiles) for tiles in trellis.shape[:2])
     layer = bare(EXL3Linear(trellis, suh, svh, codebook=codebook, backend=machine.backend).to(machine.device))
     with machine.running(**simulation):
-        return layer(machine.put(layout.interleave(x))).cpu()
+        return layer(machine.put(interleave(x))).cpu()
 
 
 def assert_recovers_weights(machine, codebook, bits, dtype, tokens):

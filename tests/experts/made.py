@@ -75,6 +75,7 @@ MAKERS = {
     "fp8": _fp8,
     "fp8_block": _registered("fp8:block"),
     "bitnet": lambda n, k, expert, role: BitLinear.from_float(torch.randn(n, k) / k**0.5, torch.randn(n)),
+    "exl3": _registered("exl3_3"),
     "qtip": _registered("qtip2"),
 }
 

@@ -9,11 +9,11 @@ from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.exl3.format import Exl3 as Exl3Format
-from cute_lowbit.formats.exl3.format import padded
 from cute_lowbit.formats.exl3.layer import EXL3Linear
 from cute_lowbit.formats.exl3.trellis import GENERATORS
 from cute_lowbit.formats.trellises import TILE
 from cute_lowbit.layers.format import kernel_vector
+from cute_lowbit.ops.hadamard_blocks import padded
 
 _MARKED = ("mcg", "mul1")
 _SHORTS, _WORDS = (torch.int16, torch.uint16), (torch.int32, torch.uint32)

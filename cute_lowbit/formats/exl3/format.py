@@ -6,22 +6,24 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.formats.exl3 import layout, transform
-from cute_lowbit.formats.exl3.transform import BLOCK, Side
+from cute_lowbit.formats.exl3 import layout, products
 from cute_lowbit.formats.exl3.trellis import GENERATORS, HALF_RATES, WHOLE_RATES
 from cute_lowbit.formats.trellises import TILE, bands
-from cute_lowbit.gemm.arguments import Operands
-from cute_lowbit.gemm.plan import product
-from cute_lowbit.layers.format import Format, PackedWeights, Tensors, kernel_vector, pick
+from cute_lowbit.gemm.arguments import Matrix, Routed, Sorted
+from cute_lowbit.layers.format import (
+    Format,
+    PackedWeights,
+    Stacked,
+    Tensors,
+    kernel_vector,
+    pick,
+    stacked_vectors,
+)
 from cute_lowbit.ops.hadamard import gain_for
+from cute_lowbit.ops.hadamard_blocks import BLOCK, hadamard, padded
+from cute_lowbit.ops.steps import Gate, Norm
 from cute_lowbit.runtime import checks
-from cute_lowbit.runtime.devices import check_target
-from cute_lowbit.runtime.hardware import ceil_div
-from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call
-
-
-def padded(size: int) -> int:
-    return BLOCK * ceil_div(size, BLOCK)
+from cute_lowbit.runtime.plan import Buffer, Choice, Plan
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Exl3(Format):
             "svh": kernel_vector(svh, rows),
             "bias": kernel_vector(bias, rows),
             "gain": gain_for(suh[:k]),
+            "backward_gain": gain_for(svh[:n]),
         }
         return PackedWeights(cls(n, k, codebook, bits), tensors)
 
@@ -87,33 +90,54 @@ class Exl3(Format):
     def dequantize(self, tensors: Tensors) -> torch.Tensor:
         """In fp32, with both transforms, `suh` and `svh` folded in."""
         decoded = layout.decode(tensors["weights"], self.codebook, self.bits, torch.float16)
-        dense = torch.cat([transform.hadamard(band) for band in decoded])
+        dense = torch.cat([hadamard(band) for band in decoded])
         for columns in bands(dense.T, len(dense)):
-            columns.copy_(transform.hadamard(columns))
+            columns.copy_(hadamard(columns))
         return dense.mul_(tensors["suh"]).mul_(tensors["svh"][:, None])[: self.n, : self.k].contiguous()
 
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
-        if not self.transforms:
-            return self._product(choice, x, tensors["weights"])
-        gain = tensors["gain"]
-        plan = transform.plan(choice, x, Side(True, tensors["suh"], None, gain), self.k)
-        plan += self._product(choice, plan.result, tensors["weights"])
-        outbound = Side(False, tensors["svh"], tensors.get("bias"), gain)
-        return plan + transform.plan(choice, plan.result, outbound, self.n)
+        whole = PackedWeights(self, tensors)
+        return products.layers(choice, x, [whole]) if self.transforms else products.bare(choice, x, whole)
 
-    def _product(self, choice: Choice, x: Buffer, weights: Buffer) -> Plan:
-        out, device = x.new_empty((*x.shape[:-1], padded(self.n))), choice.for_kernels
-        if device is None:
-            return call(layout.product, (x, weights, self.codebook, self.bits), out)
-        check_target(device)
-        encoding = layout.encoding(self.codebook, self.bits, x.dtype, device.target)
-        return product(
-            choice, encoding, Operands(x, weights, out, after_pre_pass=self.transforms), self._random_units
-        )
+    @classmethod
+    def projection(
+        cls,
+        choice: Choice,
+        x: Buffer,
+        parts: Sequence[PackedWeights],
+        norm: Norm | None,
+        gate: Gate | None,
+        residual: Buffer | None,
+    ) -> Plan | None:
+        fits = choice.for_kernels and products.fit_together(parts, gate)
+        return products.layers(choice, x, parts, norm, gate, residual) if fits else None
 
-    def _random_units(self, n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, None]:
-        shape = (n // TILE, k // BLOCK * layout.unit_bytes(self.bits))
-        return torch.randint(256, shape, generator=generator, dtype=torch.uint8), None
+    def backward(self, choice: Choice, y: Buffer, tensors: Tensors) -> Plan:
+        return products.backward(choice, y, PackedWeights(self, tensors))
+
+    @classmethod
+    def stack(cls, parts: Sequence[PackedWeights]) -> Stacked | None:
+        """The whole keeps the sizes of one expert."""
+        if len({described for described, _ in parts}) > 1:
+            return None
+        first, names = parts[0].format, ("weights", "suh", "svh", "gain")
+        tensors = {name: torch.cat([held[name] for _, held in parts]) for name in names}
+        bias = stacked_vectors(parts, "bias", padded(first.n), 0.0)
+        return Stacked(PackedWeights(first, {**tensors, "bias": bias}), parts)
+
+    def product_matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors) -> Matrix:
+        return products.matrix(choice, dtype, PackedWeights(self, tensors))
+
+    def grouped_plan(
+        self,
+        choice: Choice,
+        x: Buffer,
+        stacks: Sequence[PackedWeights],
+        groups: Sorted | Routed,
+        experts: Buffer,
+        gate: Gate | None,
+    ) -> Plan:
+        return products.experts(choice, x, stacks, groups, experts, gate)
 
     def bare(self, tensors: Tensors) -> PackedWeights:
         return PackedWeights(replace(self, n=padded(self.n), k=padded(self.k), transforms=False), tensors)

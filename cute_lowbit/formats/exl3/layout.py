@@ -2,7 +2,7 @@
 
 A *run* is 32 weights that follow each other in a ring: outputs g and g + 8 of the tile, on all 16 inputs.
 An MMA would have four lanes share it, but cutting states is cheaper when one lane has it all. So lane
-`4g + t` takes run g of the unit's tiles 2t and 2t + 1, and the inputs are `interleaved` to match.
+`4g + t` takes run g of the unit's tiles 2t and 2t + 1, and the inputs are *interleaved* to match.
 
 A lane's two runs make `2 * bits` words. The unit holds them in *planes* of up to four words from each lane.
 """
@@ -16,6 +16,7 @@ from cute_lowbit.formats.exl3 import trellis
 from cute_lowbit.formats.exl3.trellis import STATE_BITS, swap_halves
 from cute_lowbit.formats.trellises import TILE, banded_product, bands
 from cute_lowbit.gemm.spec import UNIT_K, Encoding
+from cute_lowbit.ops.hadamard_blocks import interleave
 from cute_lowbit.runtime.hardware import WARP
 
 RUN = 32
@@ -34,16 +35,6 @@ def planes(bits: float) -> list[int]:
     return [4] * fours + [size for size in (2, 1) if rest & size]
 
 
-def interleaved(index: int) -> int:
-    """Where the product wants that input of a unit: bits 1 and 2 change places with bits 5 and 6."""
-    return index & 0b0011001 | (index & 0b0000110) << 4 | (index & 0b1100000) >> 4
-
-
-def interleave(x: torch.Tensor) -> torch.Tensor:
-    """The same for whole units along the last dimension. It is its own inverse."""
-    return x.unflatten(-1, (-1, 4, 4, 4, 2)).transpose(-4, -2).reshape(x.shape)
-
-
 def pack(stored: torch.Tensor) -> torch.Tensor:
     """A checkpoint's `trellis` -> a new byte matrix with a row for each tile of outputs."""
     columns, rows, length = stored.shape
@@ -51,6 +42,11 @@ def pack(stored: torch.Tensor) -> torch.Tensor:
     lanes = swap_halves(runs.permute(3, 0, 4, 1, 2, 5).reshape(rows, columns // 8, WARP, length // 4))
     parts = lanes.split([2 * size for size in planes(length / TILE)], -1)
     return torch.cat([part.flatten(2) for part in parts], 2).flatten(1).view(torch.uint8)
+
+
+def random_units(bits: float, n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, None]:
+    shape = (n // TILE, k // UNIT_K * unit_bytes(bits))
+    return torch.randint(256, shape, generator=generator, dtype=torch.uint8), None
 
 
 def rings(units: torch.Tensor, bits: float) -> torch.Tensor:

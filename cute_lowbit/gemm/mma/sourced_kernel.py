@@ -1,4 +1,4 @@
-"""The `mma` mainloop for one token that has yet to be normalised, gathered or quantised.
+"""The `mma` mainloop for one token that has yet to be normalised, gathered, quantised or transformed.
 
 A small layer's product is mostly latency, and a kernel before it would add a launch and a trip to memory.
 Here each block makes the activations for itself, in the shared memory of the encoding's table.

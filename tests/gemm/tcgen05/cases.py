@@ -10,13 +10,13 @@ import torch
 from cute_lowbit import BitLinear, pack_int2, simulate
 from cute_lowbit.formats.bitnet import layout as bitnet_layout
 from cute_lowbit.formats.bitnet.layer import bitnet_matmul
-from cute_lowbit.formats.exl3.layout import interleave
 from cute_lowbit.formats.gptq import layout as gptq_layout
 from cute_lowbit.formats.qtip import layout as qtip_layout
 from cute_lowbit.formats.qtip.trellis import parse_config
 from cute_lowbit.gemm import select
 from cute_lowbit.gemm.spec import Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05 import mainloop
+from cute_lowbit.ops.hadamard_blocks import interleave
 from cute_lowbit.runtime.devices import SIMULATED, Device, device_for
 from cute_lowbit.runtime.plan import Choice
 from tests.support import bitnet, exl3, gptq, qtip
