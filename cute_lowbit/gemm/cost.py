@@ -7,6 +7,9 @@ from cute_lowbit.gemm.schedule import Cut, Grid
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, GemmSpec
 from cute_lowbit.runtime.hardware import ceil_div
 
+# No cut has been timed, so K is cut only where the model promises this much.
+_CLEAR_GAIN = 1.1
+
 
 class Rates(NamedTuple):
     """Of one mainloop, in clocks. A *step* is one MMA's worth of K, for 64 features."""
@@ -37,7 +40,7 @@ class Rates(NamedTuple):
     stage: float = 0
     """Its barriers."""
     fetch: float = 0
-    """The latency that a ring has to cover."""
+    """The latency that a ring has to cover, beyond a stage's own transfer."""
     further_block: float = 0
     """Each one after an SM's first."""
     crowding: float = 0
@@ -50,8 +53,11 @@ def overlapped(*limits: float) -> float:
 
 
 def cheapest(rates: Rates, tile: Any, grid: Grid, spec: GemmSpec, m: int, sms: int) -> tuple[float, Cut]:
-    handover = _handover(rates, tile) / _stage(rates, tile, spec, 1)
-    return min((clocks(rates, tile, grid, cut, spec, m, sms), cut) for cut in grid.cuts(handover))
+    cuts = grid.cuts(_handover(rates, tile) / _stage(rates, tile, spec, 1))
+    margins = {cut: 1 if cut == grid.uncut else _CLEAR_GAIN for cut in cuts}
+    return min(
+        (margin * clocks(rates, tile, grid, cut, spec, m, sms), cut) for cut, margin in margins.items()
+    )
 
 
 def clocks(rates: Rates, tile: Any, grid: Grid, cut: Cut, spec: GemmSpec, m: int, sms: int) -> float:
@@ -86,8 +92,9 @@ def _stage(rates: Rates, tile: Any, spec: GemmSpec, together: int) -> float:
     )
     issue = overlapped(tile.tokens * rates.token, encoding.decode_cost * rates.decode) * tile.features / 64
     latency = encoding.decode_cost * rates.decode_latency + tile.tokens * rates.token_latency
+    transfer = tile.depth * together * size * rates.l2_byte
     return rates.stage + overlapped(
         tile.depth * steps * max(together * issue, getattr(tile, "row_tiles", 1) * latency),
-        tile.depth * together * size * rates.l2_byte,
-        rates.fetch / (tile.stages - 1),
+        transfer,
+        (rates.fetch + transfer) / (tile.stages - 1),
     )

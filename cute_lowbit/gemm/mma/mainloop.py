@@ -34,7 +34,7 @@ _HUGE_BYTES = 512 * 1024
 class Mma(Mainloop[MmaTile]):
     name, tile_type, kernel = "mma", MmaTile, f"{__package__}.kernel.MmaGemm"
 
-    rates = Rates(2000, 1.0, 1.2, 0, 0, 1 / 60, 1 / 13.5, 0, 0.3, 0, 0, 0)
+    rates = Rates(3200, 1.0, 1.2, 0, 0, 1 / 60, 1 / 13.5, 0, 0.3, 0, 0, 0)
 
     def candidates(self, device: Device, spec: GemmSpec) -> tuple[MmaTile, ...]:
         tiled = (_fitted(tile, device, spec.encoding) for tile in _tiled(device, spec.encoding, spec.n))

@@ -23,8 +23,6 @@ _LEAST_UNITS_PER_PART = 4
 _LEAST_STAGES, _MOST_STAGES = 3, 8
 # An SM's bandwidth times its latency is about 28 KiB.
 _ENOUGH_WEIGHT_BYTES = 40 * 1024
-# No rate has been measured, so K is cut only where the model promises this much.
-_CLEAR_GAIN = 1.1
 
 
 class Tcgen05(Mainloop[Tcgen05Tile]):
@@ -54,10 +52,8 @@ class Tcgen05(Mainloop[Tcgen05Tile]):
 
     def cheapest(self, tile: Tcgen05Tile, device: Device, spec: GemmSpec, m: int) -> tuple[float, Cut]:
         grid, rates = self.grid(tile, device, spec, m), b200.rates_of(tile.abreast)
-        problem = (spec._replace(encoding=tile.multiplied(spec.encoding)), m, _workers(tile, device))
-        whole = cost.clocks(rates, tile, grid, grid.uncut, *problem)
-        clocks, cut = cost.cheapest(rates, tile, grid, *problem)
-        return min((whole, grid.uncut), (clocks * _CLEAR_GAIN, cut))
+        spec = spec._replace(encoding=tile.multiplied(spec.encoding))
+        return cost.cheapest(rates, tile, grid, spec, m, _workers(tile, device))
 
     def grid(self, tile: Tcgen05Tile, device: Device, spec: GemmSpec, m: int) -> Grid:
         """Where an SM has room for a second block, that is for the next kernel."""

@@ -30,7 +30,7 @@ _LEADS = {1: 0, 2: 0}
 class Wgmma(Mainloop[WgmmaTile]):
     name, tile_type, kernel = "wgmma", WgmmaTile, f"{__package__}.kernel.WgmmaGemm"
     rates = Rates(
-        2830, 0.5, 2.9, 3, 0.25, 1 / 107, 1 / 12.9, 960, 0.086, 0.23, 1500, 0.06, 0.01, 10, 300, 300, 0.03
+        2830, 0.5, 2.9, 3, 0.25, 1 / 107, 1 / 12.9, 960, 0.086, 0.23, 1500, 0.06, 0.01, 10, 600, 300, 0.03
     )
 
     def why_not(self, device: Device, encoding: Encoding) -> str | None:
