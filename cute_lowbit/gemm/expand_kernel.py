@@ -48,7 +48,8 @@ class Expand:
         pdl.launch_dependents()
         pdl.wait()
         self._fetch(given, first, unit, warp, lane)
-        self.decoder.fill_table(shared["table"], given.table, thread, self.tiles * WARP)
+        if cutlass.const_expr(self.encoding.table_bytes > 0):
+            self.decoder.fill_table(shared["table"], given.table, thread, self.tiles * WARP)
         for patch in cutlass.range(first, given.patches, given.blocks, unroll=1):
             column, feature = self._corner(given, patch)
             factors = self._factors(given, feature + UNIT_ROWS * warp + (lane >> 2))
