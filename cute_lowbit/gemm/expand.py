@@ -76,7 +76,12 @@ def expanded(choice: Choice, matrix: Matrix, k: int, dtype: torch.dtype) -> Plan
 def transposed_product(choice: Choice, matrix: Matrix, y: Buffer, k: int) -> Plan:
     """`y[..., N] @ weights[N, k]` by cuBLAS, for 16-bit y. It may lack the features that are padding."""
     plan = expanded(choice, matrix, k, y.dtype)
-    return plan + call(_multiply, (y, plan.result), y.new_empty((*y.shape[:-1], k)))
+    return plan + dense_product(y, plan.result)
+
+
+def dense_product(y: Buffer, turned: Buffer) -> Plan:
+    """With weights as `expanded` gives them."""
+    return call(_multiply, (y, turned), y.new_empty((*y.shape[:-1], len(turned))))
 
 
 def _multiply(y: torch.Tensor, turned: torch.Tensor) -> torch.Tensor:

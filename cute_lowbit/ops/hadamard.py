@@ -16,7 +16,7 @@ _MAX_THREADS = 704
 _MAX_FOLDS = 16
 _MAX_VALUES = 32
 # Inputs enter the product about 2**5 times smaller than they came, which leaves fp16 room for the sums.
-_HEADROOM_BITS = 5
+HEADROOM_BITS = 5
 _MAX_GAIN_BITS = 64
 
 
@@ -84,7 +84,7 @@ def gain_for(scales: torch.Tensor) -> torch.Tensor:
     It also cancels the size of the input's scales, so that it does not matter which side carries that.
     """
     size = scales.double().square().mean().sqrt().log2().round().nan_to_num(0, 0, 0)
-    return torch.exp2(-size.clamp(-_MAX_GAIN_BITS, _MAX_GAIN_BITS) - _HEADROOM_BITS).float().view(1)
+    return torch.exp2(-size.clamp(-_MAX_GAIN_BITS, _MAX_GAIN_BITS) - HEADROOM_BITS).float().view(1)
 
 
 def _reference(

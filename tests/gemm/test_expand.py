@@ -11,7 +11,7 @@ from cute_lowbit.gemm import expand
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice, buffer
 from cute_lowbit.runtime.targets import TARGETS
-from tests.support import gptq, sass, small_floats
+from tests.support import gptq, qtip, sass, small_floats
 from tests.support.compare import assert_same_bits
 from tests.support.machines import ONE_OF_EACH, Machine, on, sampled
 
@@ -81,7 +81,22 @@ def test_bitnet_in_both_layouts(machine, k, dtype, segments):
     assert_expands_to(machine, BitLinear(pack_int2(w), ws, segments=segments), w * each[:, None])
 
 
-_SAMPLES = [name for name in registry.samples() if not name.startswith(("qtip", "exl3"))]
+@on(WITH_KERNELS)
+@pytest.mark.parametrize(
+    ("mode", "rcp"),
+    sampled(
+        [("quantlut_sym", 1), ("quantlut_sym", 2), ("3inst", 0), ("quantlut", 0)],
+        lambda mode, rcp: rcp == 1 or mode == "3inst",
+    ),
+)
+def test_qtip_transposes_its_transforms(machine, mode, rcp):
+    """Neither width's matrix is symmetric."""
+    made, upstream = qtip.problem(320, 192, qtip.config(mode), rcp=rcp, tp_rank=2), torch.randn(3, 320).half()
+    error = gradient(machine, made.layer(), upstream) - (want := upstream.double() @ made.dense())
+    assert error.abs().max() <= 2 * torch.finfo(FP16).eps * want.abs().max()
+
+
+_SAMPLES = [name for name in registry.samples() if not name.startswith("exl3")]
 _FIRSTS = [name for layer in registry.LAYERS if (name := layer._FORMAT.SAMPLES[0]) in _SAMPLES]
 
 
@@ -96,12 +111,15 @@ def test_every_registered_format_has_its_dense_twins_gradient(machine, sample, d
     dense = layer.dequantize()
     exact = upstream.double() @ dense.double()
     ours, theirs = gradient(machine, layer, upstream), upstream @ dense.to(dtype)
-    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+    # Two transforms double the count of roundings, and so take the error to sqrt(2) times the twin's.
+    assert (ours - exact).norm() <= 1.6 * (theirs - exact).norm()
 
 
-def plan_of(sample, target, dtype):
-    weights = registry.random_layer(sample, 256, 256)._packed
-    return weights.format.backward(Choice(Device(target, 1)), buffer(1, 256, dtype=dtype), weights.buffers())
+def recipe_of(sample, target, dtype):
+    described, tensors = registry.random_layer(sample, 256, 256)._packed
+    buffers = {name: None if held is None else held.to("meta") for name, held in tensors.items()}
+    plan = described.backward(Choice(Device(target, 1)), buffer(1, 256, dtype=dtype), buffers)
+    return next(recipe for recipe in plan.recipes if recipe.kernel.endswith("Expand"))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +130,7 @@ def plan_of(sample, target, dtype):
     ),
 )
 def test_it_spills_nothing_and_stores_16_bytes_at_a_time(sample, target):
-    recipe = plan_of(sample, target, BF16).recipes[0]
+    recipe = recipe_of(sample, target, BF16)
     assert sass.registers_and_spills(recipe, target)[1] == 0
     stores = [line for line in sass.listing(recipe, target).splitlines() if " STG" in line]
     assert stores and all(".128" in line for line in stores)
@@ -121,7 +139,7 @@ def test_it_spills_nothing_and_stores_16_bytes_at_a_time(sample, target):
 @pytest.mark.parametrize("sample", _SAMPLES)
 def test_it_fits_every_gpu(sample):
     for target in TARGETS:
-        encoding, *_, tiles = plan_of(sample, target, FP16).recipes[0].arguments
+        encoding, *_, tiles = recipe_of(sample, target, FP16).arguments
         assert expand.regions(encoding, tiles).total <= Device(target, 1).shared_bytes
 
 

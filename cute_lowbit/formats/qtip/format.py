@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.formats.qtip import decode, layout
+from cute_lowbit.formats.qtip import backward, decode, layout
 from cute_lowbit.formats.qtip.trellis import (
     COMPUTED_MODES,
     HASH_BITS,
@@ -18,7 +18,7 @@ from cute_lowbit.formats.qtip.trellis import (
     to_trellis,
 )
 from cute_lowbit.formats.trellises import bands
-from cute_lowbit.gemm.arguments import Operands
+from cute_lowbit.gemm.arguments import Matrix, Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.layers.format import Format, PackedWeights, Tensors, kernel_vector, pick
 from cute_lowbit.ops import hadamard_matrices
@@ -122,17 +122,29 @@ class Qtip(Format):
         plan += self._product(choice, plan.result, tensors)
         return plan + scaled_hadamard.plan(choice, plan.result, *outbound)
 
+    def backward(self, choice: Choice, y: Buffer, tensors: Tensors) -> Plan:
+        matrix = self._matrix(choice, y.dtype, tensors)
+        return backward.plan(choice, y, matrix, PackedWeights(self, tensors))
+
     def _product(self, choice: Choice, x: Buffer, tensors: Tensors) -> Plan:
         weights, tlut, device = tensors["weights"], tensors.get("tlut"), choice.for_kernels
         out = x.new_empty((*x.shape[:-1], weights.shape[0] * self.code.tile_rows))
         if device is None:
             return call(layout.product, (x, weights, self.code, tlut), out)
-        check_target(device)
         checks.half_operand(x)
+        matrix = self._matrix(choice, x.dtype, tensors)
+        operands = Operands(x, weights, out, table=tlut, after_pre_pass=self.transforms)
+        return product(choice, matrix.encoding, operands, matrix.sample)
+
+    def _matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors) -> Matrix:
+        """What lies between the transforms."""
+        tlut, device = tensors.get("tlut"), choice.for_kernels
+        assert device is not None
+        check_target(device)
         if obstacle := layout.obstacle(self.code):
             raise Unavailable(f"no kernel multiplies this QTIP layer, since {obstacle}")
         stored = None if tlut is None else tlut.dtype
-        encoding = layout.encoding(self.code, self.n, self.k, x.dtype, stored, device.shared_bytes)
+        encoding = layout.encoding(self.code, self.n, self.k, dtype, stored, device.shared_bytes)
 
         def sample(n: int, k: int, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor | None]:
             units = torch.randint(
@@ -140,9 +152,7 @@ class Qtip(Format):
             )
             return units, None if tlut is None else torch.randn(tlut.shape, generator=generator).to(stored)
 
-        return product(
-            choice, encoding, Operands(x, weights, out, table=tlut, after_pre_pass=self.transforms), sample
-        )
+        return Matrix(encoding, self.n, self.k, tensors["weights"], sample, table=tlut)
 
     def bare(self, tensors: Tensors) -> PackedWeights:
         return PackedWeights(replace(self, transforms=False), tensors)
