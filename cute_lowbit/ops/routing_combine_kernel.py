@@ -25,48 +25,61 @@ class Combine:
     @cute.jit
     def __call__(self, arguments: CombineArguments, stream: CUstream) -> None:
         grid = [arguments.m, ceil_div(arguments.row_bytes, PIECE_BYTES * self.threads)]
-        pdl.launch(self.kernel(arguments), arguments.pdl, stream, grid, self.threads)
+        # Left to save registers, the assembler puts each load just before its use.
+        pdl.launch(self.kernel(arguments), arguments.pdl, stream, grid, self.threads, min_blocks_per_mp=1)
 
     @cute.kernel
     def kernel(self, arguments: CombineArguments) -> None:
         pdl.launch_dependents()
         token, part = Int32(cute.arch.block_idx()[0]), Int32(cute.arch.block_idx()[1])
-        at = (part * self.threads + Int32(cute.arch.thread_idx()[0])) * PIECE_BYTES
-        offset = Int64(token) * Int64(arguments.row_bytes) + Int64(at)
-        end = (token + 1) * arguments.slots
+        thread = Int32(cute.arch.thread_idx()[0])
+        wanted = (part * self.threads + thread) * PIECE_BYTES
+        # Spare threads repeat the last piece, and store nothing.
+        at = Int64(cutlass.min(wanted, arguments.row_bytes - PIECE_BYTES))
+        offset, end = Int64(token) * Int64(arguments.row_bytes) + at, (token + 1) * arguments.slots
         pdl.wait()
-        if at < arguments.row_bytes:
-            residual = ptx.load("global", arguments.residual + offset, 4, when=arguments.residual != 0)
-            sums = [Float32(0)] * self.values
-            for first in cutlass.range(end - arguments.slots, end, _SLOTS_IN_FLIGHT, unroll=1):
-                sums = self._add(arguments, sums, first, end, at)
-            ptx.store("global", arguments.out + offset, self._rounded(sums, residual))
+        residual = ptx.load("global", arguments.residual + offset, 4, when=arguments.residual != 0)
+        sums = [Float32(0)] * self.values
+        for first in cutlass.range(end - arguments.slots, end, _SLOTS_IN_FLIGHT, unroll=1):
+            sums = self._add(arguments, sums, first, end, at, thread % _SLOTS_IN_FLIGHT)
+        ptx.store(
+            "global", arguments.out + offset, self._rounded(sums, residual), when=wanted < arguments.row_bytes
+        )
 
     def _add(
-        self, arguments: CombineArguments, sums: list[Float32], first: Int32, end: Int32, at: Int32
+        self,
+        arguments: CombineArguments,
+        sums: list[Float32],
+        first: Int32,
+        end: Int32,
+        at: Int64,
+        slot: Int32,
     ) -> list[Float32]:
-        """All loads come before any use, so a token waits for memory once, or twice if it is sorted."""
-        routes = [first + i for i in range(_SLOTS_IN_FLIGHT)]
-        shares = [self._weight_bits(arguments, route, route < end) for route in routes]
+        """A lane looks up one slot for its warp. A token waits for memory once, or twice if sorted."""
+        route, slots = first + slot, range(_SLOTS_IN_FLIGHT)
 
         def load(place: Int32, when: Boolean) -> list[Int32]:
             return ptx.load(
-                "global", arguments.rows + Int64(place) * Int64(arguments.row_bytes) + Int64(at), 4, when=when
+                "global", arguments.rows + Int64(place) * Int64(arguments.row_bytes) + at, 4, when=when
             )
 
+        if not self.is_sorted:  # A dropped route's row holds anything, but is there to be read.
+            rows = [load(first + i, first + i < end) for i in slots]
+        wide, narrow = self._weight_bits(arguments, route, route < end)
         if self.is_sorted:
-            places = [ptx.load("global", arguments.places + Int64(r) * 4, when=r < end)[0] for r in routes]
-            kept = [(route < end) & (place >= 0) for route, place in zip(routes, places, strict=True)]
-            rows = list(map(load, places, kept))
-        else:  # A dropped route's row holds anything, but is there to be read.
-            rows = [load(route, route < end) for route in routes]
-            kept = [(r < end) & (key_of(arguments.ids, r) < arguments.ids.experts) for r in routes]
-        for words, bits, is_kept in zip(rows, shares, kept, strict=True):
-            share = ptx.bitcast(choose(is_kept, self._widened(*bits), 0), Float32)
-            if not self.is_sorted:
-                words = [choose(is_kept, word, 0) for word in words]
+            place = ptx.load("global", arguments.places + Int64(route) * 4, when=route < end)[0]
+        else:
+            place = choose(key_of(arguments.ids, route) < arguments.ids.experts, route, -1)
+        place = choose(route < end, place, -1)
+        places = [cute.arch.shuffle_sync(place, i) for i in slots]
+        if self.is_sorted:
+            rows = [load(each, each >= 0) for each in places]
+        share = choose(place >= 0, wide | ptx.bitcast(dtypes.to_floats(self.dtype, [narrow])[0], Int32), 0)
+        for i, words in enumerate(rows):
+            kept = words if self.is_sorted else [choose(places[i] >= 0, word, 0) for word in words]
+            weight = ptx.bitcast(cute.arch.shuffle_sync(share, i), Float32)
             products = (
-                ptx.compute("mul.rn.f32", Float32, v, share) for v in dtypes.to_floats(self.dtype, words)
+                ptx.compute("mul.rn.f32", Float32, v, weight) for v in dtypes.to_floats(self.dtype, kept)
             )
             sums = [total + product for total, product in zip(sums, products, strict=True)]
         return sums
@@ -77,9 +90,6 @@ class Combine:
         address = arguments.weights + Int64(route) * Int64(size)
         wide = ptx.load("global", address, when=exists & (size == 4))[0]
         return wide, ptx.load_narrow("global", address, 16, when=exists & (size == 2))
-
-    def _widened(self, wide: Int32, narrow: Int32) -> Int32:
-        return wide | ptx.bitcast(dtypes.to_floats(self.dtype, [narrow])[0], Int32)
 
     def _rounded(self, sums: list[Float32], residual: list[Int32]) -> list[Int32]:
         others = dtypes.to_floats(self.dtype, residual)

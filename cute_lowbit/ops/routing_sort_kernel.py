@@ -67,7 +67,15 @@ class Sort:
     @cute.jit
     def __call__(self, arguments: SortArguments, stream: CUstream) -> None:
         kernel = self.kernel(arguments, WARP * ceil_div(arguments.ids.routes, self.threads))
-        pdl.launch(kernel, arguments.pdl, stream, [arguments.ids.experts + 1], self.threads, SUMS_BYTES)
+        pdl.launch(
+            kernel,
+            arguments.pdl,
+            stream,
+            [arguments.ids.experts + 1],
+            self.threads,
+            SUMS_BYTES,
+            min_blocks_per_mp=1,
+        )
 
     @cute.kernel
     def kernel(self, arguments: SortArguments, span: Int32) -> None:

@@ -6,7 +6,8 @@ import torch
 from cute_lowbit.ops import routing
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Plan
-from tests.support import bitnet
+from cute_lowbit.runtime.recipe import Recipe
+from tests.support import bitnet, sass
 from tests.support.compare import assert_same_bits
 from tests.support.machines import GPU, SIMULATED, Machine, on
 
@@ -89,6 +90,7 @@ def test_uneven_routings(machine, most_ranked, routing_of, monkeypatch):
     assert_same_bits(rows[: len(routes)], x[routes // 2])
 
 
+@pytest.mark.oldest_dsl
 @on(HOPPER)
 @pytest.mark.parametrize(
     ("m", "k"),
@@ -147,3 +149,10 @@ def test_combining(machine, dtype, weights_dtype, is_sorted, k, has_residual):
         rows, places = rows.flatten(0, 1)[places.argsort()], places.where(is_kept.flatten(), -1)
     got = run(machine, combine, rows, ids, 5, weights, places, residual)
     assert_same_bits(got, (wanted + residual if has_residual else wanted).to(dtype))
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_the_combine_asks_for_all_of_a_tokens_rows_before_it_uses_any(is_sorted):
+    recipe = Recipe("cute_lowbit.ops.routing_combine_kernel.Combine", (torch.bfloat16, is_sorted, 128))
+    before_arithmetic = sass.listing(recipe, "sm_90a").partition("FMUL")[0]
+    assert before_arithmetic.count("LDG.E.128") == 9  # With the residual.
