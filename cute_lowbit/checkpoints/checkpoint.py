@@ -2,9 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from transformers.utils.logging import tqdm
 
 from cute_lowbit.checkpoints import adapters, architecture, files, mixtures, wrappers
 from cute_lowbit.checkpoints.files import Tensors, read_json
-from cute_lowbit.checkpoints.methods import method_of
+from cute_lowbit.checkpoints.methods import gptq, method_of
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
 from cute_lowbit.checkpoints.names import Names
 from cute_lowbit.layers.experts import Experts
 from cute_lowbit.layers.linear import PackedLinear
 
-_CAST_AT_ONCE = 2**18
+_CAST_AT_ONCE, _PACKED_AT_ONCE = 2**18, 2**27
 
 
 class Checkpoint:
@@ -197,20 +198,33 @@ class Checkpoint:
             yield each.name, layer.to(self.config.dtype)
 
     def _build_experts(self, mixture: mixtures.ExpertSlots, backend: str) -> Experts:
-        experts = [[self._build(slot, backend) for slot in slots] for slots in mixture.experts]
+        roles = [list(self._build_many(slots, backend)) for slots in zip(*mixture.experts, strict=True)]
         try:
-            layer = Experts(*zip(*experts, strict=True), activation=mixture.gate, backend=backend)
+            layer = Experts(*roles, activation=mixture.gate, backend=backend)
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self.tensors.path}: in {mixture.stored_name}, {error}") from error
         slots = getattr(self.config.get_text_config(), "num_experts_per_tok", None)
         layer._slots = slots if isinstance(slots, int) else None
         return layer
 
-    def _build(self, slot: Slot, backend: str) -> PackedLinear:
+    def _build_many(self, slots: Sequence[Slot], backend: str) -> Iterator[PackedLinear]:
+        """Of one shape. Those that come dense are rounded one at a time."""
+        count = max(1, _PACKED_AT_ONCE // (slots[0].n * slots[0].k)) if self.method.marks else 1
+        for some in (slots[first : first + count] for first in range(0, len(slots), count)):
+            arguments, layers = [self._read(slot) for slot in some], None
+            with suppress(ValueError, TypeError):  # Alone, the one at fault is named.
+                layers = gptq.build_together(backend, arguments) if len(some) > 1 else None
+            yield from layers or map(self._build, some, repeat(backend), arguments)
+
+    def _read(self, slot: Slot) -> dict[str, Any]:
         arguments = self.method.read(slot)
         for part in self._parts[slot.stored_name]:
             if part not in slot.parts:
                 raise slot.error(part, "is no part of such a layer, and ignoring it could change the numbers")
+        return arguments
+
+    def _build(self, slot: Slot, backend: str, arguments: dict[str, Any] | None = None) -> PackedLinear:
+        arguments = arguments or self._read(slot)
         try:
             return self.method.build(backend, **arguments)
         except (ValueError, TypeError) as error:

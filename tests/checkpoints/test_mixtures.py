@@ -12,6 +12,7 @@ import cute_lowbit
 from cute_lowbit import Experts, from_pretrained
 from cute_lowbit.checkpoints import expansion
 from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.checkpoints.methods.gptq import build_together
 from tests.checkpoints import made
 from tests.checkpoints.made import error, logits
 from tests.checkpoints.made_floats import settings_in
@@ -112,6 +113,29 @@ def test_quantising(tmp_path, monkeypatch, model_type, choice, is_stacked):
         assert (got - want).norm() <= rounding * want.norm(), name
 
 
+@pytest.mark.parametrize(
+    "options", [{"bits": 3, "bias": True}, {"act_order": True, "group_size": 64}], ids=str
+)
+def test_repacking_experts_together_gives_what_each_gives_alone(options):
+    layers = [gptq.checkpoint(32, 128, **{"group_size": 32, **options}) for _ in range(3)]
+    names = ("qweight", "qzeros", "scales", "g_idx", "bias", "config")
+    given = [dict(zip(names, (*each.tensors(), each.bias, each.config), strict=True)) for each in layers]
+    assert (build_together("auto", given) is None) == ("act_order" in options)
+    given = [each | {"g_idx": given[0]["g_idx"]} for each in given]
+    for together, arguments in zip(build_together("auto", given), given, strict=True):
+        alone = cute_lowbit.GPTQLinear(**arguments)
+        assert together.dequantize().equal(alone.dequantize())
+        assert all(tensor.equal(arguments[name]) for name, tensor in together.state_dict().items())
+        assert together.state_dict().keys() == alone.state_dict().keys()
+
+
+def test_an_adapter_of_the_experts_is_refused(tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    peft.get_peft_model(from_pretrained(MIXTRAL).dequantize(), config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="adapter"):
+        from_pretrained(tmp_path)
+
+
 def test_adapters_learn_through_the_experts():
     ids, gradients = made.IDS, []
     for model in (
@@ -137,6 +161,12 @@ def test_adapters_learn_through_the_experts():
         (MIXTRAL, {f"{EXPERTS}.2.up_proj.scales": None}, {}, r"experts\.2\.up_proj\.scales is missing"),
         (MIXTRAL, {f"{EXPERTS}.2.up_proj.shift": torch.ones(1)}, {}, "shift is no part of such a layer"),
         (MIXTRAL, {"model.layers.0.mlp.experts.0.w1.qweight": torch.ones(1)}, {}, "two names of one layer"),
+        (
+            MIXTRAL,
+            {f"{EXPERTS}.2.up_proj.scales": torch.full((2, 128), torch.inf).half()},
+            {},
+            "2.up_proj, scales holds inf",
+        ),
         (MIXTRAL, {}, {"num_local_experts": 5}, r"experts\.4\.gate_proj\.qweight is missing"),
         (MIXTRAL, {}, {"num_local_experts": 60000}, "fewer than the 60000 experts"),
         (MIXTRAL, {}, {"hidden_act": "tanh"}, "none that Experts implements"),

@@ -1,5 +1,7 @@
 """GPTQ checkpoints, as AutoGPTQ, GPTQModel, optimum and auto-round write them."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +11,12 @@ from cute_lowbit.checkpoints.methods.base import INDICES, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
 from cute_lowbit.formats.gptq.config import ALIASES, canonical
 from cute_lowbit.formats.gptq.fields import BITS, group_count, word_count
+from cute_lowbit.formats.gptq.format import Gptq as GptqFormat
 from cute_lowbit.formats.gptq.layer import GPTQLinear
+from cute_lowbit.layers.format import PackedWeights
 
 WORDS = (torch.int32,)
+_WHOLE_WORDS = 32  # So many zero points fill words, at any bits.
 _OF_A_LAYER = {"bits", "group_size", "sym", "desc_act", "static_groups", "checkpoint_format", *ALIASES}
 _CHECKED = {"quant_method", "pack_dtype"}
 _OF_THE_MODEL = {"dynamic", "rotation"}
@@ -90,6 +95,30 @@ def read_tensors(slot: Slot, config: dict[str, Any]) -> dict[str, Any]:
         "g_idx": g_idx,
         "bias": slot.bias(),
     }
+
+
+def build_together(backend: str, matrices: Sequence[dict[str, Any]]) -> list[GPTQLinear] | None:
+    """Layers of one shape from one repacking, if they have the same groups. A small one is all overhead."""
+
+    def kind(arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: getattr(value, "dtype", value) for name, value in arguments.items()}
+
+    first, count = matrices[0], len(matrices)
+    if "qweight" not in first or (n := first["qweight"].shape[1]) % _WHOLE_WORDS:
+        return None
+    if any(kind(each) != kind(first) for each in matrices):
+        return None
+    if (g_idx := first.get("g_idx")) is not None and (
+        torch.stack([m["g_idx"] for m in matrices]) != g_idx
+    ).any():
+        return None
+    names = [name for name in ("qweight", "qzeros", "scales", "bias") if first.get(name) is not None]
+    joined: dict[str, Any] = {name: torch.cat([each[name] for each in matrices], -1) for name in names}
+    whole, held = GptqFormat.pack(**first | joined)
+    axes = {"weights": 0, "bias": 0, "idle_scales": 1, "idle_zeros": 1}
+    cut = {name: held[name].chunk(count, axis) for name, axis in axes.items() if held[name] is not None}
+    parts = ({**held, **{name: pieces[index] for name, pieces in cut.items()}} for index in range(count))
+    return [GPTQLinear._holding(PackedWeights(replace(whole, n=n), tensors), backend) for tensors in parts]
 
 
 def write_tensors(layer: GPTQLinear) -> dict[str, torch.Tensor]:
