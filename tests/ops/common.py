@@ -3,10 +3,16 @@
 from contextlib import contextmanager
 from dataclasses import replace
 
+import pytest
 import torch
 
 from cute_lowbit.runtime.devices import device_for
 from cute_lowbit.runtime.plan import Choice
+from tests.support.machines import sampled
+
+on_three_generations = pytest.mark.parametrize(
+    "target", sampled([("sm_80",), ("sm_90a",), ("sm_120a",)], lambda target: target == "sm_90a")
+)
 
 
 @contextmanager

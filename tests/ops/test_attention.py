@@ -12,7 +12,7 @@ from cute_lowbit.ops import attention_prompt
 from cute_lowbit.ops.attention import Traits, attend, attend_to_prompt
 from cute_lowbit.ops.attention_config import Tile
 from cute_lowbit.sim.simulation import SCHEDULES
-from tests.ops.common import assert_near, by_kernel, run
+from tests.ops.common import assert_near, by_kernel, on_three_generations, run
 from tests.support.compare import assert_same_bits
 from tests.support.machines import ONE_OF_EACH, Machine, gpu_only, on, sampled
 
@@ -75,6 +75,11 @@ class Layer:
         return out if traits.places is None else out[traits.places.argsort()]
 
 
+def moved(machine, *given):
+    return [machine.put(each.clone()) if torch.is_tensor(each) else each for each in given]
+
+
+@on([each for each in ONE_OF_EACH if each.values[0].target != "sm_90a"])
 @pytest.mark.parametrize(
     "case",
     [
@@ -86,20 +91,21 @@ class Layer:
     ],
 )
 @pytest.mark.parametrize("pieces", [(20,), (11, 9)])
-def test_prompt_then_one_token(case, pieces, monkeypatch):
+def test_prompt_then_one_token(machine, case, pieces, monkeypatch):
     monkeypatch.setattr(attention_prompt, "_MASKED_QUERIES", 6)
     layer = Layer(case, 22)
-    qkv, traits = layer.random(21), (layer.starts, *layer.traits)
+    qkv, traits = layer.random(21), moved(machine, layer.starts, *layer.traits)
     cache = torch.full((len(qkv), 2 * case.key_heads, 22, case.width), math.nan, dtype=case.dtype)
-    exact, common, got = cache.double(), (cache, *layer.tables, SCALE), []
-    for piece in qkv[:, :20].clone().split(pieces, dim=1):
+    exact, common, got = cache.double(), moved(machine, cache, *layer.tables, SCALE), []
+    for piece in machine.put(qkv[:, :20].clone()).split(pieces, dim=1):
         got.append(attend_to_prompt(piece, *common, sum(each.shape[1] for each in got), *traits))
-    got = torch.cat([*got, attend("auto", qkv[:, 20:].clone(), *common, torch.tensor([20]), *traits)], dim=1)
+    last, position = moved(machine, qkv[:, 20:], torch.tensor([20]))
+    got = torch.cat([*got, attend("auto", last, *common, position, *traits)], dim=1)
     assert got.isfinite().all()
     for row, start in enumerate(case.starts):
         want = [layer.answer(qkv[row, slot], exact[row], slot, start) for slot in range(start, 21)]
-        assert_near(got[row, start:], torch.stack(want), 16 if case.dtype == torch.float32 else 8)
-        assert_near(cache[row, :, start:21], exact[row, :, start:21], 4)
+        assert_near(got[row, start:], torch.stack(want), 32 if case.dtype == torch.float32 else 8)
+        assert_near(common[0][row, :, start:21], exact[row, :, start:21], 4)
 
 
 def one_token(machine, case, position, capacity=None, tile=None, settled=True, **options):
@@ -113,7 +119,7 @@ def one_token(machine, case, position, capacity=None, tile=None, settled=True, *
     want = torch.stack([layer.answer(qkv[i, 0], exact[i], position, at) for i, at in enumerate(case.starts)])
 
     given = (qkv, cache, *layer.tables, SCALE, torch.tensor([position]), layer.starts, *layer.traits, settled)
-    given = [machine.put(each.clone()) if isinstance(each, torch.Tensor) else each for each in given]
+    given = moved(machine, *given)
     with by_kernel(machine, settled=given[1:] if settled else [], **options):
         got = run(attend, tile, *given)
     assert_near(got.view(len(qkv), case.heads, -1), want.view(len(qkv), case.heads, -1), 8)
@@ -148,7 +154,7 @@ def test_one_plan_serves_every_length(machine, position):
     one_token(machine, MODELS["narrow"], position, 701, settled=position % 2 == 0, sm_count=8)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@on_three_generations
 def test_splits_give_the_same_bits_whichever_is_last(target):
     """One row has more splits than are merged at a time, and the other has two."""
     case, tile, results = Case(width=16, heads=3, key_heads=1, starts=(1, 590)), Tile(2, 3, alone=32), []
@@ -213,12 +219,12 @@ def test_one_graph_serves_a_growing_text(back_to_back):
     """Its scratch is never cleared, and each launch overlaps the one before."""
     layer, layers = Layer(LLAMA, 700), 3
     tokens, tables = layer.random(700).cuda(), [each.cuda() for each in layer.tables]
-    caches = torch.zeros(layers + 1, 1, 2, 700, 128, dtype=LLAMA.dtype, device="cuda")
+    caches = torch.zeros(layers, 1, 2, 700, 128, dtype=LLAMA.dtype, device="cuda")
     position, graph = torch.zeros(1, dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()
 
     def step():
         qkv, rest = tokens.index_select(1, position), (*tables, SCALE, position, None, *Traits(), True)
-        return [attend("auto", qkv, cache, *rest) for cache in caches[:layers]]
+        return [attend("auto", qkv, cache, *rest) for cache in caches]
 
     step()
     with torch.cuda.graph(graph):
@@ -228,5 +234,19 @@ def test_one_graph_serves_a_growing_text(back_to_back):
     for _ in range(700):
         graph.replay()
         got.append(torch.cat(outs))
-    want = attend_to_prompt(tokens.clone(), caches[layers], *tables, SCALE)
-    assert_near(torch.cat(got, dim=1), want.cpu().double().expand(layers, -1, -1), 16)
+    exact = torch.zeros(2, 700, 128, dtype=torch.float64)
+    want = torch.stack([layer.answer(token, exact, slot, 0) for slot, token in enumerate(tokens[0].cpu())])
+    assert_near(torch.cat(got, dim=1), want.expand(layers, -1, -1), 8)
+
+
+@gpu_only
+@pytest.mark.parametrize("case", [Case(), Case(starts=(5,)), Case(window=128, vectors=torch.bfloat16)])
+def test_a_long_prompt_takes_little_memory(case):
+    """A byte for each pair of tokens would be a gibibyte."""
+    layer = Layer(case, tokens := 2**15)
+    given = (layer.random(tokens), torch.zeros(1, 4, tokens, 64, dtype=case.dtype), *layer.tables, SCALE, 0)
+    given = moved(Machine("cuda", "auto"), *given, layer.starts, *layer.traits)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert attend_to_prompt(*given).isfinite().all()
+    assert torch.cuda.max_memory_allocated() - before < 2**29

@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 
+from cute_lowbit import simulate
+from cute_lowbit.device.tickets import MARK
 from cute_lowbit.ops.head import head, likeliest
 from cute_lowbit.ops.head_config import Tile
 from cute_lowbit.sim.simulation import SCHEDULES
-from tests.ops.common import assert_near, by_kernel, normalised, run
+from tests.ops.common import assert_near, by_kernel, normalised, on_three_generations, run
 from tests.support.compare import assert_same_bits
 from tests.support.machines import ONE_OF_EACH, Machine, on, sampled
 
@@ -49,7 +51,7 @@ def test_head(machine, dtype, gain, m, k, vocabulary):
     check_head(machine, dtype, gain, m, k, vocabulary, sm_count=2)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@on_three_generations
 def test_passes_over_several_panels_under_each_schedule(target, monkeypatch):
     monkeypatch.setattr(Tile, "most_runs", lambda *_: 2)
     machine, tile, results = Machine(target, "auto"), Tile(16, 2, 2, 64, 3), []
@@ -94,3 +96,23 @@ def test_the_heads_argmax_is_of_the_rounded_logits(machine, marks_nan):
             logits, ids = head("auto", *machine.put(x, weight), None, 0.0, marks_nan)
         torch.testing.assert_close(logits[0].cpu(), scores, rtol=0, atol=0, equal_nan=True)
         assert ids.item() == (-1 if marks_nan and scores.isnan().any() else scores.argmax())
+
+
+@pytest.mark.parametrize(
+    ("garbage", "blocks"),
+    sampled(
+        [(0, 2), (1, 2), (-1, 1), (MARK - 1, 2), (MARK + 256, 3), (0, 255)], lambda _, blocks: blocks < 9
+    ),
+)
+def test_a_ticket_needs_no_clearing_and_leaves_no_mark(garbage, blocks):
+    scores, tickets = torch.randn(2048 * blocks), []
+    with simulate("sm_90a") as simulation:
+
+        def execute(launch, run=simulation.execute):
+            tickets.append(launch.tensors[1].fill_(garbage))
+            run(launch)
+
+        simulation.execute = execute
+        assert likeliest("auto", scores).item() == scores.argmax()
+    assert simulation.launches[0].grid[1] == blocks
+    assert torch.cat(tickets).tolist() == [0]

@@ -11,7 +11,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from cute_lowbit.ops.router import route
 from cute_lowbit.sim.simulation import SCHEDULES
-from tests.ops.common import assert_near, by_kernel, normalised
+from tests.ops.common import assert_near, by_kernel, normalised, on_three_generations
 from tests.support.compare import assert_same_bits
 from tests.support.machines import ONE_OF_EACH, Machine, on, sampled
 
@@ -57,7 +57,7 @@ def test_route(machine, case):
     check_route(machine, *case, sm_count=max(4, case[4] // 8))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@on_three_generations
 def test_the_same_bits_under_each_schedule(target):
     results = []
     for schedule in SCHEDULES:
