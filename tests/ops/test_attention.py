@@ -150,6 +150,7 @@ def test_one_token(machine, name):
 
 @on(ONE_OF_EACH)
 @pytest.mark.parametrize("position", [0, 15, 16, 319, 320, 700])
+@pytest.mark.oldest_dsl
 def test_one_plan_serves_every_length(machine, position):
     one_token(machine, MODELS["narrow"], position, 701, settled=position % 2 == 0, sm_count=8)
 

@@ -86,6 +86,7 @@ def test_likeliest(machine, dtype):
 
 @on(ONE_OF_EACH)
 @pytest.mark.parametrize("marks_nan", [False, True])
+@pytest.mark.oldest_dsl
 def test_the_heads_argmax_is_of_the_rounded_logits(machine, marks_nan):
     """One column of the weights holds the scores. Another breaks every tie, by less than a rounding."""
     x, weight = torch.zeros(1, 8, dtype=HALF), torch.zeros(300, 8, dtype=HALF)

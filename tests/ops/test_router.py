@@ -71,6 +71,7 @@ def test_the_same_bits_under_each_schedule(target):
 
 
 @on(ONE_OF_EACH)
+@pytest.mark.oldest_dsl
 def test_ties_go_to_the_first_and_a_nan_spreads(machine):
     x, weight = torch.ones(7, 64, dtype=HALF), torch.zeros(12, 64, dtype=HALF)
     weight[[9, 2, 10], 0], weight[0, 0], x[1, 5] = 1, -1, math.nan
