@@ -39,11 +39,9 @@ class _Runs(NamedTuple):
 class _RunDecoder(Decoder):
     """Steps take turns at the lane's two runs, eight weights at a time."""
 
-    codebook: str
-
-    def __init__(self, operand: Any, bits: float) -> None:
+    def __init__(self, operand: Any, codebook: str, bits: float) -> None:
         super().__init__(operand)
-        self.bits, self.run_halves = bits, int(2 * bits)
+        self.codebook, self.bits, self.run_halves = codebook, bits, int(2 * bits)
         sizes = layout.planes(bits)
         self.planes = [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
@@ -91,18 +89,12 @@ def _state(words: list[Int32], window: int, byte: int) -> Int32:
 class HalfSums(_RunDecoder):
     """`3inst` and `mcg`."""
 
-    def __init__(self, operand: Any, bits: float, codebook: str) -> None:
-        super().__init__(operand, bits)
-        self.codebook = codebook
-
     def _pairs(self, hashes: list[Int32], lane: Int32) -> list[Int32]:
         return [add_halves(self.operand, hashes[i : i + 2]) for i in range(0, 8, 2)]
 
 
 class ByteSums(_RunDecoder):
     """`mul1`. Its dot products share a pipe with the hashes, which so takes four clocks for each weight."""
-
-    codebook = "mul1"
 
     def _pairs(self, hashes: list[Int32], lane: Int32) -> list[Int32]:
         if self.operand is Float16:

@@ -94,23 +94,23 @@ def windows(bits: float, origin: int) -> tuple[tuple[int, int], ...]:
 
 @cache
 def encoding(codebook: str, bits: float, operand: torch.dtype, target: str) -> Encoding:
+    is_mul1, is_bf16 = codebook == "mul1", operand == torch.bfloat16
     shifts = len({window for window, _ in windows(bits, WORD_BITS) if window % WORD_BITS})
-    # A fragment's eight weights are each cut and multiplied, and then take the codebook's own steps.
-    steps = (16 if codebook == "mul1" else 20) + (operand == torch.bfloat16) * (
-        4 if codebook == "mul1" else 8
-    )
-    decoder, options = ("ByteSums", {}) if codebook == "mul1" else ("HalfSums", {"codebook": codebook})
+    # Each of a fragment's eight weights is cut out and hashed, and then takes the codebook's own steps.
+    own_steps = 16 + 4 * is_bf16 if is_mul1 else 20 + 8 * is_bf16
     plain = Encoding(
-        f"{__package__}.decoder.{decoder}",
-        (("bits", bits), *options.items()),
+        f"{__package__}.decoder.{'ByteSums' if is_mul1 else 'HalfSums'}",
+        (("codebook", codebook), ("bits", bits)),
         operand,
         unit_bytes=unit_bytes(bits),
-        decode_cost=shifts // 4 + 16 + steps,
-        extra_registers=12,
+        decode_cost=shifts * 8 // RUN + 16 + own_steps,
+        extra_registers=12 if bits <= 4 else 20,
     )
-    if codebook != "mul1" or target not in _SUMS_ON_TENSOR_CORES:
+    if not is_mul1 or target not in _SUMS_ON_TENSOR_CORES:
         return plain
     streamed = plain._replace(
-        decoder=f"{__package__}.decoder.TensorByteSums", decode_cost=plain.decode_cost - 6
+        decoder=f"{__package__}.decoder.TensorByteSums",
+        decode_cost=plain.decode_cost - 4,  # Two MMAs, at two slots each, for eight dot products.
+        extra_registers=20,
     )
     return plain._replace(streamed=streamed)

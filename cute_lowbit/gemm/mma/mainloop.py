@@ -27,6 +27,8 @@ _ENOUGH_WARPS, _MOST_BUSY_WARPS, _ROWS_OF_MANY_WARPS = 7, 28, 6
 _LEAST_UNITS_PER_WARP = 4
 # From this `decode_cost`, a decoder wants warps more than stages.
 _BUSY_DECODE = 20
+# From this one, it is bound by issue slots, and the busiest scheduler sets the pace. That is not timed.
+_BOUND_DECODE, _EVEN_WARPS, _EVEN_STAGES = 30, 16, 4
 # From this much of the weights per SM, many short blocks even out the SMs' shares of the bandwidth.
 _HUGE_BYTES = 512 * 1024
 
@@ -113,6 +115,9 @@ def streaming_tile(
     size = rows * units * encoding.unit_bytes
     rows = ceil_div(rows, ceil_div(rows, _MOST_ROWS))
     rows += pairs * (rows % 2)
+    even = _even_warps(encoding, rows, units, tokens)
+    if even and even.shared_bytes(encoding) <= device.shared_bytes:
+        return even
     for blocks in (2, 1):
         tiles = list(_rings(encoding, rows, units, tokens, blocks))
         if tokens == 1 and size >= _HUGE_BYTES and encoding.decode_cost < _BUSY_DECODE:
@@ -139,6 +144,16 @@ def _many_warps(device: Device, encoding: Encoding, rows: int, tokens: int) -> I
         # The same code takes a few more registers on Blackwell.
         folds = tokens == 1 and (device.target == "sm_90a" or not encoding.extra_registers)
         yield from (MmaTile(tokens, 1, rows, parts, 2, stages, folds_steps=folds) for stages in (3, 2))
+
+
+def _even_warps(encoding: Encoding, rows: int, units: int, tokens: int) -> MmaTile | None:
+    """A long product's block, with the SM to itself and as many warps for each of its four schedulers."""
+    most = min(_most_warps(encoding, 1, tokens, 1) // rows, _MOST_PARTS)
+    parts = next((count for count in range(most, 0, -1) if count * rows % 4 == 0), 0)
+    # A lone token does better with a single stage, if the ring would hold all of K.
+    is_long = units >= _EVEN_STAGES * parts + (tokens == 1)
+    is_worth = encoding.decode_cost >= _BOUND_DECODE and parts * rows >= _EVEN_WARPS and is_long
+    return MmaTile(tokens, 1, rows, parts, 1, _EVEN_STAGES) if is_worth else None
 
 
 def _power_of_two(most: int) -> int:
