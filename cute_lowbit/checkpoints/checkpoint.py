@@ -13,7 +13,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
-from cute_lowbit.checkpoints import adapters, architecture, files, mixtures, wrappers
+from cute_lowbit.checkpoints import adapters, architecture, files, mixtures, unfused, wrappers
 from cute_lowbit.checkpoints.files import Tensors, read_json
 from cute_lowbit.checkpoints.methods import gptq, method_of
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
@@ -62,6 +62,8 @@ class Checkpoint:
             for name in self.method.scaled_activations(self.tensors)
         ]
         self.rotated = wrappers.down_projections(self.skeleton, path) if self.method.rotates else []
+        self.unfused = unfused.find(self.skeleton, self.tensors) if self.method.unfuses else {}
+        unfused.split(self.skeleton, self.unfused)
 
         self._names = Names(self.skeleton, self.tensors, self.options.get("key_mapping"))
         self.linear_slots: list[Slot] = []

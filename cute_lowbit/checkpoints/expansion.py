@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from cute_lowbit.checkpoints import mixtures
+from cute_lowbit.checkpoints import mixtures, unfused
 from cute_lowbit.checkpoints.wrappers import Rotated, ScaledActivation, scaled_layer
 from cute_lowbit.formats.registry import BitLinear, FP4Linear
 from cute_lowbit.layers.experts import Experts
@@ -20,8 +20,10 @@ def expand(model: Any, transposed: Collection[str], dtype: torch.dtype) -> None:
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) and any(module.children()):
             raise ValueError(f"{name} has its own norm (use_rms_norm), which no dense layer can hold")
-        if isinstance(module, Rotated | ScaledActivation) and has_adapters:
-            raise ValueError(f"{name} changes the input of a layer, so unload the adapters before dequantize")
+        if isinstance(module, Rotated | ScaledActivation | unfused.SideBySide) and has_adapters:
+            raise ValueError(
+                f"{name} goes into the weights of a layer, so unload the adapters before dequantize"
+            )
     if dtype != model.dtype:
         model.to(dtype)
     for name in _names_of(model, PackedLinear):
@@ -32,6 +34,8 @@ def expand(model: Any, transposed: Collection[str], dtype: torch.dtype) -> None:
         model.set_submodule(name, dense.requires_grad_(not has_adapters))
     for name in _names_of(model, Experts):
         model.set_submodule(name, _dense_experts(model, name, dtype).requires_grad_(not has_adapters))
+    for name in _names_of(model, unfused.SideBySide):
+        unfused.join(model, name)
     for name in _names_of(model, Rotated):
         rotation, layer = model.get_submodule(name).children()
         rotation.backend = "torch"  # It takes fp32.

@@ -92,6 +92,7 @@ def load(
         device,
         backend,
         partition,
+        checkpoint.unfused,
     )
     config.quantization_config = StoredConfig({"quant_method": NAME}, job)
     model, report = type(checkpoint.skeleton).from_pretrained(

@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from cute_lowbit.checkpoints import expansion, mixtures, overrides
+from cute_lowbit.checkpoints import expansion, mixtures, overrides, unfused
 from cute_lowbit.checkpoints.methods.base import Method, Parts
 from cute_lowbit.checkpoints.parallel import Partition
 from cute_lowbit.checkpoints.wrappers import Rotated, Rotation, ScaledActivation
@@ -43,6 +43,7 @@ class Job:
     device: torch.device
     backend: str
     partition: Partition | None
+    unfused: dict[str, Any]
     empty_experts: dict[str, Any] = field(default_factory=dict)
     """transformers' own modules, on the meta device, for `dequantize` to fill."""
 
@@ -91,6 +92,7 @@ class Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         job = self.job
+        unfused.split(model, job.unfused)
         for name in job.layers:
             dense = model.get_submodule(name)
             if not hasattr(dense, "weight"):

@@ -1,6 +1,8 @@
 """Loading and saving what exllamav3 writes. tests/checkpoints holds the real folder to its logits."""
 
+import copy
 import json
+import re
 import shutil
 from itertools import cycle
 
@@ -8,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cute_lowbit import EXL3Linear, from_pretrained
+from cute_lowbit import EXL3Linear, Experts, from_pretrained
+from cute_lowbit.generation.runners import runner_for
 from tests.checkpoints import made
 from tests.checkpoints.made import Q_PROJ, error, logits
 from tests.support import exl3
@@ -91,6 +94,58 @@ def test_a_dense_layer_is_padded_too(tmp_path):
     plain = {name: t for name, t in made.tensors_in(tmp_path).items() if "k_proj" in name}
     made.edit_tensors(tmp_path, {name: torch.cat([t, torch.zeros_like(t)]) for name, t in plain.items()})
     assert_right(tmp_path, dense)
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "glm4"])
+def test_joined_projections_are_stored_apart(tmp_path, model_type):
+    dense, tensors = made.dense_model(model_type, pad_token_id=0), {}
+    widths = {"qkv": {"q": 128, "k": 64, "v": 64}, "gate_up": {"gate": 192, "up": 192}}
+    joined = {name: each for name, each in made.projections(dense).items() if re.search("qkv|gate_up", name)}
+    for name, layer in joined.items():
+        parent, leaf = name.removesuffix("_proj").rsplit(".", 1)
+        for part, rows, code in zip(
+            widths[leaf], layer.weight.split([*widths[leaf].values()]), CODES, strict=False
+        ):
+            tensors |= quantised(f"{parent}.{part}_proj", rows, None, code)
+    write(tmp_path, dense, tensors, skip=tuple(joined))
+    made.edit_tensors(tmp_path, {f"{name}.weight": None for name in joined})
+    model = assert_right(tmp_path, dense)
+    assert made.tensors_in(tmp_path / "saved").keys() == made.tensors_in(tmp_path).keys()
+    assert logits(copy.deepcopy(model)).equal(logits(model))
+    with torch.inference_mode():
+        assert error(runner_for(model, 64).prefill(made.IDS, 64), logits(dense)[:, -1]) < 1e-4
+    assert model.dequantize().state_dict().keys() == dense.state_dict().keys()
+    assert error(logits(model), logits(dense)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model_type", "leaves", "codes"),
+    [
+        ("qwen3_moe", ("gate_proj", "up_proj", "down_proj"), CODES[:1]),
+        ("mixtral", ("w1", "w3", "w2"), CODES),
+        ("gpt_oss", ("gate_proj", "up_proj", "down_proj"), CODES[:3]),
+    ],
+)
+def test_experts_are_layers_of_their_own(tmp_path, model_type, leaves, codes):
+    """Mixtral's here have a rate for each expert, and gpt-oss's have biases."""
+    sizes = {"num_local_experts": 3, "num_experts_per_tok": 2, "num_hidden_layers": 1, "head_dim": 32}
+    dense, tensors, codes = made.dense_model(model_type, **sizes, moe_intermediate_size=192), {}, cycle(codes)
+    name = "model.layers.0.mlp.experts"
+    experts = dense.get_submodule(name)
+    for index in range(3):
+        first, down = experts.gate_up_proj[index], experts.down_proj[index]
+        matrices = [*((each, None) for each in first.chunk(2)), (down, None)]
+        if model_type == "gpt_oss":
+            matrices = [(first.T[i::2], experts.gate_up_proj_bias[index, i::2]) for i in range(2)]
+            matrices.append((down.T, experts.down_proj_bias[index]))
+        for leaf, matrix in zip(leaves, matrices, strict=True):
+            tensors |= quantised(f"{name}.{index}.{leaf}", *matrix, next(codes))
+    write(tmp_path, dense, tensors)
+    made.edit_tensors(tmp_path, {f"{name}.{stack}": None for stack in experts.state_dict()})
+    if model_type == "mixtral":
+        made.rename_tensors(tmp_path, r"\.mlp\.", ".block_sparse_moe.")
+    assert isinstance(assert_right(tmp_path, dense).get_submodule(name), Experts)
+    assert made.tensors_in(tmp_path / "saved").keys() == made.tensors_in(tmp_path).keys()
 
 
 def test_old_files_hold_signs(tmp_path):

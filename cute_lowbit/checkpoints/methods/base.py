@@ -83,6 +83,8 @@ class Method(ABC):
     """Which of "n" and "k" is the vocabulary in a quantised embedding, if it has those."""
     rotates = False
     """Whether the input of each MLP's down projection takes a Hadamard transform."""
+    unfuses = False
+    """Whether its quantiser splits the layers that join q, k and v, or gate and up."""
     stacked_parts: ClassVar[dict[str, str]] = {}
     """Where one tensor holds a part of all experts: that part, by the suffix of the tensor's name."""
 

@@ -33,6 +33,7 @@ _FOLDING = ("laguna", "mimo_v2", "mistral4")
 
 class Exl3(Method):
     marks = ("trellis", "suh", "svh", "su", "sv", *_MARKED)
+    unfuses = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
