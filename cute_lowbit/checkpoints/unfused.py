@@ -8,7 +8,7 @@ import torch
 from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.layers import sharding
 
-Widths = Mapping[str, int]
+Widths = dict[str, int]
 """The outputs of each part, by its name."""
 
 

@@ -96,7 +96,7 @@ def test_qtip_transposes_its_transforms(machine, mode, rcp):
     assert error.abs().max() <= 2 * torch.finfo(FP16).eps * want.abs().max()
 
 
-_SAMPLES = [name for name in registry.samples() if not name.startswith("exl3")]
+_SAMPLES = [*registry.samples()]
 _FIRSTS = [name for layer in registry.LAYERS if (name := layer._FORMAT.SAMPLES[0]) in _SAMPLES]
 
 

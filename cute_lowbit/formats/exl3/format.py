@@ -67,7 +67,7 @@ class Exl3(Format):
             "svh": kernel_vector(svh, rows),
             "bias": kernel_vector(bias, rows),
             "gain": gain_for(suh[:k]),
-            "backward_gain": gain_for(svh[:n]),
+            **products.backward_gains(svh[:n]),
         }
         return PackedWeights(cls(n, k, codebook, bits), tensors)
 

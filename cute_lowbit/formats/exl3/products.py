@@ -6,13 +6,14 @@ from functools import partial
 import torch
 
 from cute_lowbit.formats.exl3 import layout
-from cute_lowbit.gemm.arguments import Matrix, Routed, Sorted
+from cute_lowbit.gemm.arguments import Matrix, Routed, Scales, Sorted
 from cute_lowbit.gemm.expand import transposed_product
 from cute_lowbit.gemm.grouped import grouped_product
 from cute_lowbit.gemm.plan import product, takes_source
 from cute_lowbit.gemm.spec import UNIT_ROWS
 from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.ops import hadamard_blocks, rowwise
+from cute_lowbit.ops.hadamard import HEADROOM_BITS, gain_for
 from cute_lowbit.ops.hadamard_blocks import Routes, Side, padded
 from cute_lowbit.ops.steps import Gate, Norm, Source, Transform
 from cute_lowbit.runtime import checks
@@ -97,13 +98,20 @@ def experts(
     return plan + hadamard_blocks.outbound(choice, sums, [*map(_way_out, stacks)], gate=gate, routes=routes)
 
 
+def backward_gains(svh: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Gradients are small, so they keep their size, and the expanded weights shrink for the sums."""
+    gain, shrink = gain_for(svh) * 2**HEADROOM_BITS, 2.0 ** -(len(svh).bit_length() // 2)
+    return {"upstream_gain": gain, "weight_gain": torch.full_like(gain, shrink), "sum_gain": gain * shrink}
+
+
 def backward(choice: Choice, y: Buffer, part: PackedWeights) -> Plan:
     """Both transforms are symmetric, so they only change places."""
     (described, held), inner = part, matrix(choice, y.dtype, part)
-    way_in = Side(held["svh"], None, held["backward_gain"], described.n)
+    inner = inner._replace(scales=Scales(None, held["weight_gain"], inner.n))
+    way_in = Side(held["svh"], None, held["upstream_gain"], described.n)
+    way_out = Side(held["suh"], None, held["sum_gain"], described.k)
     plan = hadamard_blocks.inbound(choice, y, [way_in], interleaves=False)
     plan += transposed_product(choice, inner, plan.result, inner.k)
-    way_out = way_in._replace(scales=held["suh"], width=described.k)
     return plan + hadamard_blocks.outbound(choice, plan.results, [way_out], interleaves=True)
 
 
