@@ -7,7 +7,7 @@ from typing import Any
 
 from cute_lowbit.gemm import first_use, select
 from cute_lowbit.gemm.arguments import Matrix, Routed, Sorted
-from cute_lowbit.gemm.mma.mainloop import streaming_tile
+from cute_lowbit.gemm.mma.mainloop import sorted_tile, streaming_tile
 from cute_lowbit.gemm.plan import on_tile
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, GemmSpec
 from cute_lowbit.ops.steps import Gate, Source
@@ -20,8 +20,6 @@ __all__ = ["Routed", "Sorted", "grouped_product", "tile_tokens"]
 _TOKENS = (8, 16, 32, 64, 128)
 # An expert's share of random routes varies by its square root, and a second tile reads its weights again.
 _DEVIATIONS = 1.5
-# Tiles of 16 features in a block that streams sorted tokens: enough that x is a small part of its traffic.
-_STREAMED_ROWS = 8
 
 
 def tile_tokens(
@@ -66,10 +64,11 @@ def grouped_product(
         tile = choice.tile
     elif groups.tokens > STREAMED_TOKENS:
         tile = _persistent(choice, spec, groups.tokens)
+    elif isinstance(groups, Sorted):
+        tile = sorted_tile(device, spec.encoding, spec.k, groups.tokens)
     else:
-        blocks = max(device.sm_count // groups.most_tiles, 1)
-        rows = ceil_div(spec.n // UNIT_ROWS, blocks) if isinstance(groups, Routed) else _STREAMED_ROWS
-        tile = streaming_tile(device, spec.encoding, rows, spec.k, groups.tokens, pairs=gate is not None)
+        rows = ceil_div(spec.n // UNIT_ROWS, max(device.sm_count // groups.most_tiles, 1))
+        tile = streaming_tile(device, spec.encoding, rows, spec.k, 1, pairs=gate is not None)
     plan = on_tile(choice, tile, spec, operands)
     # As for a dense product, at any M.
     widest = _persistent(choice, spec, _TOKENS[-1]) or _persistent(choice, spec, 2 * STREAMED_TOKENS)

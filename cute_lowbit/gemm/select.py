@@ -71,7 +71,7 @@ def choose(device: Device, backend: str, spec: GemmSpec, m: int) -> Any:
 
 
 def for_groups(device: Device, backend: str, spec: GemmSpec, tokens: int) -> Any:
-    """The best tile of so many tokens for a product of many waves, among those that need no cluster."""
+    """The best tile of so many tokens for a product of many waves, if experts can use any."""
     return _for_groups(device, backend, spec, tokens, settings.switches)
 
 
@@ -111,10 +111,8 @@ def _modelled_choice(
 def _for_groups(
     device: Device, backend: str, spec: GemmSpec, tokens: int, switches: settings.Switches
 ) -> Any:
-    alone = [
-        tile for tile in candidates(device, backend, spec) if tile.split_k * getattr(tile, "abreast", 1) == 1
-    ]
-    fitting = [tile for tile in _comparable(tuple(alone), tokens) if tile.tokens == tokens]
+    tiles = (mainloop_of(t).for_groups(t, device, spec.encoding) for t in candidates(device, backend, spec))
+    fitting = [tile for tile in _comparable(tuple(filter(None, tiles)), tokens) if tile.tokens == tokens]
     return min(fitting, key=_cost(device, spec, tokens * device.sm_count), default=None)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
@@ -130,6 +131,17 @@ def streaming_tile(
             if tile.shared_bytes(encoding) <= shared_room(device.shared_bytes, blocks):
                 return tile
     return streaming_tile(device, encoding, rows // 2, k, tokens, pairs)
+
+
+def sorted_tile(device: Device, encoding: Encoding, k: int, tokens: int) -> MmaTile:
+    """For a few tokens of each of many experts. With 128 features, x is a small part of a block's traffic."""
+    encoding, units = encoding.streamed or encoding, ceil_div(k, UNIT_K)
+    tiles = (
+        MmaTile(tokens, row_tiles, 4, parts, 1, stages, blocks)
+        for row_tiles, blocks, parts in product((2, 1), (2, 1), (2, 1))
+        for stages in range(min(max(ceil_div(units, parts), 2), _MOST_STAGES), 1, -1)
+    )
+    return next(t for t in tiles if t.shared_bytes(encoding) <= shared_room(device.shared_bytes, t.blocks))
 
 
 def _has_huge_table(encoding: Encoding) -> bool:

@@ -50,6 +50,13 @@ class Tcgen05(Mainloop[Tcgen05Tile]):
         # Every block of a cluster should have an SM, and the last one features.
         return [tile for tile in tiles if tile.features - LANES < spec.n and _workers(tile, device)]
 
+    def for_groups(self, tile: Tcgen05Tile, device: Device, encoding: Encoding) -> Tcgen05Tile | None:
+        """They run for long, so a longer ring is worth more than room for the next kernel."""
+        if tile.split_k * tile.abreast > 1:
+            return None
+        rings = (tile._replace(stages=stages) for stages in range(tile.stages, _MOST_STAGES + 1))
+        return next((each for each in rings if each.blocks_per_sm(encoding) == 1), tile)
+
     def cheapest(self, tile: Tcgen05Tile, device: Device, spec: GemmSpec, m: int) -> tuple[float, Cut]:
         grid, rates = self.grid(tile, device, spec, m), b200.rates_of(tile.abreast)
         spec = spec._replace(encoding=tile.multiplied(spec.encoding))

@@ -44,6 +44,9 @@ class Wgmma(Mainloop[WgmmaTile]):
             ):
                 yield tile
 
+    def for_groups(self, tile: WgmmaTile, device: Device, encoding: Encoding) -> WgmmaTile | None:
+        return tile if tile.split_k == 1 and tile.warpgroups < 4 else None
+
     def arguments(
         self, tile: WgmmaTile, device: Device, spec: GemmSpec, operands: Operands, cut: Cut | None = None
     ) -> Arguments:
