@@ -6,10 +6,10 @@ import torch
 from cute_lowbit import simulate
 from cute_lowbit.measure import experts, timing, worker
 from cute_lowbit.measure.cases import OURS
-from tests.support.machines import sampled
 
 
-@pytest.mark.parametrize("m", sampled([(1,), (5,)], lambda m: m == 1))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("m", [1, 5])
 def test_the_products_alone_give_the_layers_rows(m):
     problem = experts.Int4(32, 128, "cpu")
     inputs = problem.inputs(m)

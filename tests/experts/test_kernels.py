@@ -19,7 +19,7 @@ GROUPED = [kind for kind in MAKERS if kind not in ONE_BY_ONE]
 AMPERE, HOPPER, BLACKWELL = (case.values[0] for case in SIMULATED)
 AUTO = Machine("sm_90a", "auto")
 H100 = Choice(Device("sm_90a", 132))
-_QUICK = {("act_order", AUTO, 1), ("bitnet", AMPERE, 5), ("mxfp4", HOPPER, 5)}
+_QUICK = {("act_order", AUTO, 1), ("bitnet", AMPERE, 5)}
 """The test of `cute-lowbit check` runs a layer on tcgen05."""
 
 
