@@ -13,7 +13,7 @@ from cute_lowbit.runtime import recipe
 PACKAGE = Path(cute_lowbit.__file__).parent
 # Each may import those after it.
 ORDER = [
-    *("cli", "measure", "generation", "_public", "checkpoints", "formats", "layers", "gemm", "ops", "device"),
+    *("cli", "measure", "_public", "checkpoints", "generation", "formats", "layers", "gemm", "ops", "device"),
     *("runtime", "sim"),
 ]
 DEVICE_CODE = re.compile(r"^(device\.|gemm\.common\.|runtime\.compiler$)|(kernel|decoder|epilogue)$")

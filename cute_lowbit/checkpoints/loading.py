@@ -2,17 +2,18 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import transformers
 
-from cute_lowbit.checkpoints import adapters, parallel
+from cute_lowbit.checkpoints import adapters, parallel, plans
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.checkpoints.methods import rounding
 from cute_lowbit.checkpoints.quantizer import NAME, Job, StoredConfig, StoredLayer
 from cute_lowbit.formats.registry import FP4Linear
-from cute_lowbit.layers.warm_up import warm_up
 from cute_lowbit.runtime.devices import check_backend
 
 _ACTIVATIONS = ("exact", "fp4", "auto")
@@ -28,8 +29,29 @@ _REFUSED = {
 }
 
 
-def load(
+def load(source: str | os.PathLike[str], **options: Any) -> Any:
+    # Kernels can't tell that an inference tensor is unchanged, and so would never fetch one ahead.
+    with torch.inference_mode(False), _bars_on_a_terminal_only(), ExitStack() as compiling:
+        return _load(source, compiling, **options)
+
+
+@contextmanager
+def _bars_on_a_terminal_only() -> Iterator[None]:
+    def hook(factory: Any, arguments: tuple, options: dict[str, Any]) -> Any:
+        options = {"disable": None} | options
+        return theirs(factory, arguments, options) if theirs else factory(*arguments, **options)
+
+    theirs = transformers.logging.set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(theirs)
+
+
+def _load(
     source: str | os.PathLike[str],
+    compiling: ExitStack,
+    /,
     *,
     backend: str,
     quantize: str | None = None,
@@ -71,9 +93,16 @@ def load(
 
     # These come first, so that the scratch of repacking is gone before the dense tensors need their room.
     layers, has_fp4 = {}, False
+    choice = plans.choice_for(device, backend)
+    digest = plans.Digest(checkpoint) if choice and not partition else None
     for name, layer in checkpoint.packed_layers(device, backend):
         layers[name] = partition.split(name, layer) if partition else layer
         has_fp4 |= getattr(layer, "_kind", type(layer)) is FP4Linear  # Experts have a kind of layer.
+        if digest and choice:
+            digest.add(name, layer)
+            if digest.blocks:  # The others are nearly always like the first.
+                compiling.enter_context(plans.compiling(digest, choice))
+                digest = None
     if activations == "fp4" and not has_fp4:
         raise ValueError(f"activations is 'fp4', and {source} has no FP4 layer; leave it out")
     dense, config, method = checkpoint.dense_tensors(), checkpoint.config, checkpoint.method
@@ -112,8 +141,9 @@ def load(
     model.name_or_path = model.config.name_or_path = name
     if checkpoint.adapter:
         adapters.apply(model, checkpoint.adapter, adapter_config, adapter_name)
-    if device.type == "cuda":
-        warm_up(model, config.dtype)
+    compiling.close()
+    if choice:
+        plans.warm_up_model(model, choice)
     return (model, report) if output_loading_info else model
 
 
@@ -136,6 +166,10 @@ def _device(device_map: Any) -> torch.device | None:
             f"device_map is {device_map!r}; wanted one device or 'auto'. To spread a model over GPUs, "
             "leave it out and run `torchrun --nproc-per-node N`, which splits every layer"
         ) from error
+    if device.type == "meta":
+        raise ValueError(
+            f"device_map is {device_map!r}; wanted a real device, since repacking reads the values"
+        )
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device_map is {device_map!r}, and PyTorch sees no GPU")
     return device

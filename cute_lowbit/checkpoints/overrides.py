@@ -14,6 +14,7 @@ import torch.distributed as dist
 import transformers
 
 from cute_lowbit.checkpoints import expansion, saving
+from cute_lowbit.generation import engine
 
 _HUB_OPTIONS = ("token", "commit_message", "create_pr", "private")
 
@@ -51,13 +52,29 @@ def num_parameters(
     return original(model, only_trainable, exclude_embeddings) + packed
 
 
+def _moving(model: Any, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """The old weights are freed at once, with the caches and graphs that read them."""
+    try:
+        return original(model, *arguments, **options)
+    finally:
+        engine.forget_if_changed(model)
+
+
 def install(quantizer: type) -> None:
-    for method in (save_pretrained, num_parameters):
-        _override(method, quantizer)
+    base = transformers.PreTrainedModel
+    for owner, name, ours in (
+        (base, "save_pretrained", save_pretrained),
+        (base, "num_parameters", num_parameters),
+        (base, "_apply", _moving),
+        (base, "dequantize", _moving),
+        # `generate` comes here for greedy and sampled decoding, with its processors and criteria prepared.
+        (transformers.GenerationMixin, "_sample", engine.sample),
+    ):
+        _override(owner, name, ours, quantizer)
 
 
-def _override(ours: Callable[..., Any], quantizer: type) -> None:
-    original = getattr(transformers.PreTrainedModel, ours.__name__)
+def _override(owner: type, name: str, ours: Callable[..., Any], quantizer: type) -> None:
+    original = getattr(owner, name)
 
     @functools.wraps(original)
     def method(model: Any, *arguments: Any, **options: Any) -> Any:
@@ -65,4 +82,4 @@ def _override(ours: Callable[..., Any], quantizer: type) -> None:
             return ours(model, original, *arguments, **options)
         return original(model, *arguments, **options)
 
-    setattr(transformers.PreTrainedModel, ours.__name__, method)
+    setattr(owner, name, method)

@@ -161,7 +161,11 @@ class Quantizer(HfQuantizer):
             if (place := (dense[name].data_ptr(), dense[name].shape)) not in seen or not dense[name].numel():
                 seen.add(place)
                 kept = stored if name in job.stored_names else converted
-                kept[job.stored_names.get(name, name)] = dense[name]
+                # The fused step makes some weights parts of one tensor, which would pass for tied.
+                is_part = dense[name].nbytes < dense[name].untyped_storage().nbytes()
+                kept[job.stored_names.get(name, name)] = (
+                    dense[name].to("cpu", copy=True) if is_part else dense[name]
+                )
         # Splitting gives views, as of dense experts, and a file can hold only whole tensors.
         reverted = revert_weight_conversion(model, converted)
         return stored | {name: tensor.to("cpu", copy=True) for name, tensor in reverted.items()}

@@ -9,7 +9,7 @@ from cute_lowbit.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a checkpoint's folder or hub id")
-    add("--prompt", required=True, help="the text to answer or to continue")
+    add("--prompt", help="the text to answer or to continue; without it, chat on standard input")
     add("--quantize", choices=("int4", "int8", "nvfp4", "mxfp4"), help="round a dense model while loading it")
     add("--activations", choices=("exact", "fp4", "auto"), help="of FP4 layers; default: the checkpoint's")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if args.top_p is not None and not 0 < args.top_p <= 1:
         raise ValueError(f"--top-p is {args.top_p}; wanted more than 0 and at most 1")
     try:
-        args.prompt.encode()
+        (args.prompt or "").encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"--prompt is not valid UTF-8, from character {error.start + 1} on") from error
     from cute_lowbit import checkpoints
@@ -39,5 +39,5 @@ def run(args: argparse.Namespace) -> int:
     checkpoints.require_extra()
     from cute_lowbit.cli import answer
 
-    answer.print_answer(args)
+    answer.print_answers(args)
     return 0

@@ -22,7 +22,7 @@ def build_all(args: argparse.Namespace, shapes: list[tuple[int, int]], sm_counts
     if args.model:
         checkpoints.require_extra()
         from cute_lowbit.checkpoints.checkpoint import Checkpoint
-        from cute_lowbit.generation.model_plans import model_plans
+        from cute_lowbit.checkpoints.plans import model_plans
 
         plans += model_plans(Checkpoint(args.model, args.dtype), choices)
     recipes = dict.fromkeys(recipe for plan in plans for recipe in plan.recipes)

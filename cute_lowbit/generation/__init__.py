@@ -1,1 +1,1 @@
-"""Generating text: a decode loop over a static cache, replayed as a CUDA graph."""
+"""The loop behind `model.generate`: a fused step over a static cache, replayed as a CUDA graph."""

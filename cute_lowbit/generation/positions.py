@@ -1,5 +1,6 @@
 """What a model's rotary embedding allows: how long a text may be, and when its cache goes stale."""
 
+import math
 from typing import Any
 
 
@@ -24,18 +25,26 @@ def limit(config: Any) -> int | None:
     return max(stated, *map(int, scaled))
 
 
-def goes_stale(config: Any, length: int) -> bool:
-    """Whether the frequencies change as the text reaches that length, so that cached keys no longer hold."""
-    config = config.get_text_config()
+def horizon(config: Any, length: int) -> float:
+    """The longest text that has the frequencies of one of that length."""
+    config, ends = config.get_text_config(), [math.inf]
     for rope in _ropes(config):
         kind = rope.get("rope_type", "")
-        if kind == "longrope" and length == _original_length(config, rope) + 1:
-            return True
-        if "dynamic" in kind and length > config.max_position_embeddings:
-            return True
-    return False
+        if kind == "longrope" and length <= _original_length(config, rope):
+            ends.append(_original_length(config, rope))
+        elif "dynamic" in kind:
+            ends.append(max(length, config.max_position_embeddings))
+    return min(ends)
 
 
-def is_fixed(config: Any) -> bool:
-    kinds = (rope.get("rope_type", "") for rope in _ropes(config.get_text_config()))
-    return not any(kind == "longrope" or "dynamic" in kind for kind in kinds)
+def goes_stale(config: Any, prompt: int, length: int) -> bool:
+    """Whether transformers would read keys of other frequencies on the way. Only Phi-3 starts afresh."""
+    return horizon(config, prompt) < length - 1 and config.model_type != "phi3"
+
+
+def kinds(config: Any) -> set[str]:
+    return {rope.get("rope_type", "default") for rope in _ropes(config.get_text_config())}
+
+
+FIXED = {"default", "linear", "llama3", "yarn"}
+"""The kinds whose frequencies never change."""

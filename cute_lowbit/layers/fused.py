@@ -47,7 +47,8 @@ class Projection:
     def __init__(self, layers: Sequence[Any], norm: Norm | None = None, gate: Gate | None = None) -> None:
         self.layers, self.gate = list(layers), gate
         self.norm = norm and norm._replace(weight=norm.weight.detach())
-        packed = [layer for layer in layers if isinstance(layer, PackedLinear)]
+        # One with a norm of its own has to be called.
+        packed = [layer for layer in layers if isinstance(layer, PackedLinear) and not [*layer.children()]]
         self._backend = packed[0].backend if packed else "auto"
         self._is_packed = len(packed) == len(layers) and {layer.backend for layer in packed} == {
             self._backend
@@ -73,7 +74,7 @@ class Projection:
 
     def take_order(self) -> Order | None:
         """The order of its inputs, if it gathers them. From now on the caller has to give them so."""
-        matrix = _matrices(self.layers)[0] if self._joined and not self.norm else None
+        matrix = _matrices(self.layers)[0] if self._is_packed and self._joined and not self.norm else None
         if matrix is None or matrix.x_map is None or len(matrix.x_map) != matrix.k:
             return None
         self._input_places = matrix.x_map.argsort().int()

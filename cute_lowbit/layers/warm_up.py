@@ -34,20 +34,25 @@ def kind_of(weights: PackedWeights) -> tuple:
     return (weights.format, *((name, each.shape, each.dtype) for name, each in weights.operands.items()))
 
 
-def _plans(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[tuple[Device, Plan]]:
-    """Any other module of ours that launches kernels has a `backend`, buffers, and `plans` as weights do."""
-    planners: dict[tuple, Any] = {}
+def planners_in(model: torch.nn.Module) -> Iterator[tuple[Any, Any, tuple]]:
+    """Each module of ours that launches kernels, what has its `plans`, and a kind that those depend on."""
     module: Any
-    planner: Any
     for module in model.modules():
         if isinstance(module, PackedLinear):
-            planner, kind = module._packed, kind_of(module._packed)
+            yield module, module._packed, kind_of(module._packed)
         elif isinstance(module, Experts):
-            planner, kind = module, module._mixture.kind
+            yield module, module, module._mixture.kind
         elif type(module).__module__.startswith("cute_lowbit.") and hasattr(module, "plans"):
-            planner, kind = module, (type(module), *(each.shape for each in module.buffers()))
-        else:
-            continue
+            yield module, module, (type(module), *(each.shape for each in module.buffers()))
+
+
+def kinds_in(model: torch.nn.Module) -> tuple:
+    return tuple(kind for _, _, kind in planners_in(model))
+
+
+def _plans(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[tuple[Device, Plan]]:
+    planners: dict[tuple, Any] = {}
+    for module, planner, kind in planners_in(model):
         with suppress(Unavailable):
             if device := device_for(next(module.buffers()), module.backend):
                 planners[device, module.backend, kind] = planner

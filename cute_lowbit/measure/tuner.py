@@ -74,7 +74,7 @@ def _samples(
 def _of_model(args: argparse.Namespace, place: str) -> Iterable[tuple[PackedWeights, torch.dtype]]:
     checkpoints.require_extra()
     from cute_lowbit.checkpoints.checkpoint import Checkpoint
-    from cute_lowbit.generation.model_plans import distinct_weights
+    from cute_lowbit.checkpoints.plans import distinct_weights
 
     checkpoint = Checkpoint(args.model, args.dtype)
     return [(weights, checkpoint.config.dtype) for weights in distinct_weights(checkpoint, place)]

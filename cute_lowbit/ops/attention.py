@@ -14,13 +14,11 @@ import torch
 from torch import Tensor
 
 from cute_lowbit.ops.attention_config import Arguments, Heads, Tile, tile_for
-from cute_lowbit.ops.attention_prompt import attend_to_prompt, is_seen, placed, prepare
+from cute_lowbit.ops.attention_prompt import is_seen, placed, prepare
 from cute_lowbit.runtime import checks, settings
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, launch
 from cute_lowbit.runtime.recipe import Recipe
-
-__all__ = ["Traits", "attend", "attend_to_prompt"]
 
 
 class Traits(NamedTuple):

@@ -7,8 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cute_lowbit.ops.norm_act import rms_norm
-
 # Not cuDNN's, which plans anew at each length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _choosing_backends = threading.Lock()  # The choice is the whole process's.
@@ -22,7 +20,7 @@ def prepare(
     """Normalise and rotate the queries and keys in place. `cos` and `sin` have a row for each token."""
     for heads, gain in zip(qkv.tensor_split((-2 * key_heads, -key_heads), dim=2), gains, strict=False):
         if gain is not None:
-            heads.copy_(rms_norm(heads, gain, eps))
+            heads.copy_(functional.rms_norm(heads, gain.shape, None, eps) * gain)
     turned = qkv[:, :, :-key_heads, : cos.shape[-1]]
     swapped = turned.roll(cos.shape[-1] // 2, dims=-1)
     turned.mul_(cos.unsqueeze(-2)).addcmul_(swapped, sin.unsqueeze(-2))

@@ -15,7 +15,7 @@ from cute_lowbit.ops.head_config import (
     Tile,
     tile_for,
 )
-from cute_lowbit.ops.norm_act import rms_norm
+from cute_lowbit.ops.steps import Norm
 from cute_lowbit.runtime import checks, settings
 from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.operation import operation
@@ -26,7 +26,7 @@ _SCAN_THREADS, _SCAN_DEPTH, _SCAN_BLOCKS_PER_SM = 256, 8, 4
 
 
 def normed(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
-    return x if gain is None else rms_norm(x, gain, eps).to(x.dtype)
+    return x if gain is None else Norm(gain, eps).reference(x)
 
 
 def check_product(x: Buffer, weight: Buffer, gain: Buffer | None) -> None:

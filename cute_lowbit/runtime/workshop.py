@@ -12,9 +12,9 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -39,20 +39,29 @@ def compile_all(recipes: Iterable[Recipe], device: Device) -> None:
 
     Without the DSL it does nothing, and loading a kernel says what is missing.
     """
-    if toolchain.dsl_version() is None or not toolchain.toolkits():
-        return
-    lacking = [recipe for recipe in dict.fromkeys(recipes) if not _is_cached(recipe, device)]
+    with compiling(recipes, device):
+        pass
+
+
+@contextmanager
+def compiling(recipes: Iterable[Recipe], device: Device) -> Iterator[None]:
+    """`compile_all` after the body, but begun before it if other processes do the work. An error ends it."""
+    can_compile = toolchain.dsl_version() is not None and toolchain.toolkits()
+    lacking = [recipe for recipe in dict.fromkeys(recipes) if can_compile and not _is_cached(recipe, device)]
     if not lacking:
+        yield
         return
     from tqdm import tqdm
 
     processes = min(usable_cores(), len(lacking), _MOST_PROCESSES)
     if processes > 1 and len(lacking) >= _FEWEST_KERNELS:
-        outcomes = _elsewhere(lacking, device, processes)
+        next(outcomes := _elsewhere(lacking, device, processes))
     else:
         outcomes = (_compile(recipe, device) for recipe in lacking)
-    with closing(outcomes), tqdm(outcomes, "Compiling kernels", len(lacking), unit="kernel") as bar:
-        failures = list(filter(None, bar))
+    with closing(outcomes):
+        yield
+        with tqdm(outcomes, "Compiling kernels", len(lacking), unit="kernel", disable=None) as bar:
+            failures = list(filter(None, bar))
     if failures:
         raise CompileError(f"{len(failures)} of {len(lacking)} kernels did not compile. {failures[0]}")
 
@@ -94,6 +103,7 @@ def _elsewhere(recipes: list[Recipe], device: Device, processes: int) -> Generat
     try:
         # Processes that share a cache and want the same kernels then do different ones.
         ours.send((random.Random().sample(recipes, len(recipes)), device, processes))
+        yield None  # They have begun.
         for _ in recipes:
             yield ours.recv()
     except (EOFError, ConnectionError):

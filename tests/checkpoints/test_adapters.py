@@ -12,11 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from bench import lora
 from cute_lowbit import from_pretrained
-from cute_lowbit.generation.runners import FusedRunner, PlainRunner, runner_for
 from cute_lowbit.layers.linear import PackedLinear
 from tests.checkpoints import made
 from tests.checkpoints.made import DATA, IDS, error, logits
 from tests.checkpoints.made_floats import float_model
+from tests.generation.common import stepwise
 
 MAKERS = {
     "gptq": made.grouped_model,
@@ -193,9 +193,8 @@ def test_merging_needs_a_dense_model(tmp_path, kind):
 
 def test_the_fast_loop_keeps_adapters_and_hooks(adapted):
     ids = EXPECTED["input_ids"]
-    with torch.inference_mode():
-        last = runner_for(from_pretrained(adapted), 64).prefill(ids, 64)
-    assert error(last, EXPECTED["logits_adapter"][:, -1]) < 1e-2
+    got = stepwise(from_pretrained(adapted), ids, ids.shape[1] - 1, runner=None)
+    assert error(got, EXPECTED["logits_adapter"][:, -2:]) < 1e-2
 
     plain = from_pretrained(DATA / "gptq-lora")
     for change in (
@@ -204,11 +203,9 @@ def test_the_fast_loop_keeps_adapters_and_hooks(adapted):
         lambda mlp: setattr(mlp, "forward", torch.zeros_like),
     ):
         change((model := copy.deepcopy(plain)).model.layers[0].mlp)
-        want, runner = logits(model, ids)[:, -1], runner_for(model, 64)
-        with torch.inference_mode():
-            assert error(runner.prefill(ids, 64), want) < 1e-2 < error(want, EXPECTED["logits"][:, -1])
-        assert type(runner) is PlainRunner and not runner.replayable
-    assert type(runner_for(plain, 64)) is FusedRunner
+        want, got = logits(model, ids)[:, -2:], stepwise(model, ids, ids.shape[1] - 1, runner=None)
+        assert error(got, want) < 1e-2 < error(want, EXPECTED["logits"][:, -2:])
+    assert error(stepwise(plain, ids, ids.shape[1] - 1), EXPECTED["logits"][:, -2:]) < 1e-2
 
 
 def with_activation_scales(folder):

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from cute_lowbit import from_pretrained
 from cute_lowbit.checkpoints.wrappers import Rotation
-from cute_lowbit.generation.runners import runner_for
 from cute_lowbit.ops import hadamard_matrices
 from tests.checkpoints import made
 from tests.checkpoints.made import Q_PROJ, error, logits
+from tests.generation.common import stepwise
 from tests.support import gptq
 from tests.support.machines import ONE_OF_EACH, on
 
@@ -38,9 +38,9 @@ def test_real_folders_give_their_makers_logits(folder, tmp_path):
     assert error(got, expected["logits"]) < 1e-2
     model.save_pretrained(tmp_path)
     assert logits(from_pretrained(tmp_path), expected["input_ids"]).equal(got)
-    with torch.inference_mode():
-        last = runner_for(model, 64).prefill(expected["input_ids"], 64)
-    assert error(last, expected["logits"][:, -1]) < 1e-2
+    ids = expected["input_ids"]
+    runner = None if model.config.model_type in ("deepseek_v3", "qwen2_5_vl") else "FusedRunner"
+    assert error(stepwise(model, ids, ids.shape[1] - 1, runner), expected["logits"][:, -2:]) < 1e-2
 
 
 @on(ONE_OF_EACH)
@@ -86,8 +86,7 @@ def test_awq_activation_scales(tmp_path):
     dense.model.layers[1].mlp.down_proj.weight.div_(scales)
     model = assert_right(tmp_path, dense)
     assert all(t.equal(made.tensors_in(tmp_path)[n]) for n, t in made.tensors_in(tmp_path / "saved").items())
-    with torch.inference_mode():
-        assert error(runner_for(model, 8).prefill(made.IDS, 8), logits(dense)[:, -1]) < 1e-2
+    assert error(stepwise(model, runner=None), logits(dense)[:, 2:]) < 1e-2
 
 
 def test_awq_without_zero_points_has_to_store_eights(tmp_path):

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from cute_lowbit import EXL3Linear, Experts, from_pretrained
-from cute_lowbit.generation.runners import runner_for
 from tests.checkpoints import made
 from tests.checkpoints.made import Q_PROJ, error, logits
+from tests.generation.common import stepwise
 from tests.support import exl3
 from tests.support.compare import assert_same_bits
 
@@ -112,8 +112,8 @@ def test_joined_projections_are_stored_apart(tmp_path, model_type):
     model = assert_right(tmp_path, dense)
     assert made.tensors_in(tmp_path / "saved").keys() == made.tensors_in(tmp_path).keys()
     assert logits(copy.deepcopy(model)).equal(logits(model))
-    with torch.inference_mode():
-        assert error(runner_for(model, 64).prefill(made.IDS, 64), logits(dense)[:, -1]) < 1e-4
+    runner = "FusedRunner" if model_type == "phi3" else None
+    assert error(stepwise(model, runner=runner), logits(dense)[:, 2:]) < 1e-4
     assert model.dequantize().state_dict().keys() == dense.state_dict().keys()
     assert error(logits(model), logits(dense)) < 1e-4
 

@@ -9,8 +9,9 @@ import torch
 
 from cute_lowbit import SimulationError, simulate
 from cute_lowbit.ops import attention_prompt
-from cute_lowbit.ops.attention import Traits, attend, attend_to_prompt
+from cute_lowbit.ops.attention import Traits, attend
 from cute_lowbit.ops.attention_config import Tile
+from cute_lowbit.ops.attention_prompt import attend_to_prompt
 from cute_lowbit.sim.simulation import SCHEDULES
 from tests.ops.common import assert_near, by_kernel, on_three_generations, run
 from tests.support.compare import assert_same_bits

@@ -11,10 +11,12 @@ import pytest
 import torch
 
 from cute_lowbit import from_pretrained, simulate
-from cute_lowbit.generation import loop, model_plans, runners
+from cute_lowbit.checkpoints import plans
+from cute_lowbit.generation.runners import Runner
 from cute_lowbit.layers import warm_up
 from cute_lowbit.runtime import cache, launch, toolchain, workshop
 from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.plan import Choice
 from cute_lowbit.runtime.recipe import Recipe
 from tests.checkpoints.made import grouped_model
 
@@ -25,10 +27,11 @@ UNGUARDED = """
 import torch
 from cute_lowbit.runtime import workshop
 from tests.runtime.test_workshop import A100, SMALL, Recipe
+import sys
+sys.stderr.isatty = lambda: True
 print("started", flush=True)
 workshop.usable_cores = lambda: 2
 workshop.compile_all({recipes}, A100)
-import sys
 assert "cutlass" not in sys.modules
 """
 
@@ -55,12 +58,13 @@ def script(tmp_path, recipes):
     )
 
 
-def test_a_script_with_no_main_guard_compiles_elsewhere_and_only_once(folder, tmp_path, capsys):
+def test_a_script_with_no_main_guard_compiles_elsewhere_and_only_once(folder, tmp_path, capsys, monkeypatch):
     process = script(tmp_path, "SMALL * 2")
     printed, errors = process.communicate()
     assert (process.returncode, printed) == (0, "started\n")
     assert "3/3" in errors
     assert all(cache.find(recipe, "sm_80", suffix) for recipe in SMALL for suffix in (".o", ".ptx", ".so"))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     workshop.compile_all(SMALL, A100)
     assert capsys.readouterr().err == ""
 
@@ -139,10 +143,11 @@ def test_nothing_is_loaded_after_a_warm_up(target, tmp_path, monkeypatch):
         needs_nothing_new(
             lambda: [f(torch.zeros(m, f.in_features, dtype=model.dtype)) for f in layers for m in ms]
         )
-        runner = runners.runner_for(model, 32)
-        model_plans.warm_up_runner(runner, model.config)
+        plans.warm_up_model(model, Choice(Device(target, 97)))
+        # Idle kernels leave poison for tokens.
+        monkeypatch.setattr(Runner, "advance", lambda runner: runner._step(runner.token.zero_()))
         ids = torch.zeros(3, 5, dtype=torch.int64)
-        needs_nothing_new(lambda: list(loop.decode(runner, ids, 2)))
+        needs_nothing_new(lambda: model.generate(ids, max_new_tokens=2))
 
 
 def test_a_warm_up_leaves_what_it_cannot_have_to_the_call(folder, tmp_path, monkeypatch):

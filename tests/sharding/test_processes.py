@@ -9,11 +9,10 @@ import torch
 import torch.distributed as dist
 
 from cute_lowbit import BitLinear, from_pretrained, pack_int2, quantize_activations
-from cute_lowbit.generation.runners import FusedRunner
 from tests.checkpoints import made
 from tests.checkpoints.made import error, logits
 from tests.checkpoints.made_floats import float_model
-from tests.checkpoints.test_generation import stepwise
+from tests.generation.common import stepwise
 from tests.support import bitnet, gptq
 from tests.support.compare import assert_same_bits
 
@@ -62,7 +61,7 @@ def check_models(folders, size):
             part.model.layers[0].mlp(
                 torch.ones(1, 128, dtype=part.dtype, requires_grad=True)
             ).sum().backward()
-        assert error(stepwise(FusedRunner(part)), stepwise(FusedRunner(whole))) < tolerance, name
+        assert error(stepwise(part), stepwise(whole)) < tolerance, name
     with pytest.raises(ValueError, match="tensor_parallel=False"):
         from_pretrained(folders / "gptq", device_map="cpu").save_pretrained(folders / "saved")
     with pytest.raises(ValueError, match=r"q_proj can't be split.*Hadamard"):

@@ -1,0 +1,131 @@
+"""Every plan that a checkpoint can need, under `forward` or `generate`, and having their kernels ready."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import torch
+
+from cute_lowbit.checkpoints.checkpoint import Checkpoint
+from cute_lowbit.checkpoints.wrappers import Rotated, Rotation
+from cute_lowbit.generation.decoder import decoder_of
+from cute_lowbit.generation.engine import engine_of
+from cute_lowbit.layers.format import PackedWeights
+from cute_lowbit.layers.linear import PackedLinear
+from cute_lowbit.layers.sharding import join
+from cute_lowbit.layers.warm_up import kind_of, kinds_in, planners_in, warm_up
+from cute_lowbit.runtime import workshop
+from cute_lowbit.runtime.devices import Unavailable, check_target, device_for
+from cute_lowbit.runtime.plan import Choice, Plan
+
+_SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+class Digest:
+    """A model on the meta device, which takes in layers as they are read and keeps a block of each kind."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._rotated = checkpoint, dict(checkpoint.rotated)
+        self._model = copy.deepcopy(checkpoint.skeleton).to(checkpoint.config.dtype)
+        names = [slot.name for slot in checkpoint.linear_slots] + [each.name for each in checkpoint.mixtures]
+        self._lacking = Counter(map(_block_of, names))
+        self._planners: dict[tuple, Any] = {}
+        self.blocks: dict[tuple, Any] = {}
+
+    def add(self, name: str, layer: Any) -> None:
+        if name in self._rotated:
+            layer = Rotated(Rotation(self._rotated[name], "auto"), layer)
+        self._planners |= {
+            kind: planner for _, planner, kind in planners_in(layer) if kind not in self._planners
+        }
+        self._model.set_submodule(name, layer)
+        block = _block_of(name)
+        self._lacking[block] -= 1
+        if block and not self._lacking[block]:
+            whole = self._model.get_submodule(block)
+            self._model.set_submodule(block, torch.nn.Identity())
+            if type(whole).__name__.endswith("DecoderLayer"):  # Not a tower's.
+                self.blocks.setdefault((_traits_of(whole), *kinds_in(whole)), whole)
+
+    def plans(self, choice: Choice) -> Iterator[Plan]:
+        for planner in self._planners.values():
+            yield from planner.plans(choice, self._checkpoint.config.dtype)
+        if self.blocks and (decoder := decoder_of(self._model, [*self.blocks.values()])):
+            yield from decoder.plans(choice)
+
+
+def _traits_of(block: Any) -> tuple:
+    """What sets blocks apart, bar their packed layers."""
+    attention = getattr(block, "self_attn", None)
+    return (getattr(attention, "sliding_window", None), *(name for name, _ in block.named_parameters()))
+
+
+def _block_of(name: str) -> str:
+    """The name up to its first index, or nothing if it has none."""
+    parts = name.split(".")
+    return next((".".join(parts[: at + 1]) for at, part in enumerate(parts) if part.isdigit()), "")
+
+
+def model_plans(checkpoint: Checkpoint, choices: list[Choice]) -> Iterator[Plan]:
+    """All layers are read, since a layout depends on the values."""
+    digest = Digest(checkpoint)
+    for name, layer in checkpoint.packed_layers(torch.device("cpu"), "auto"):
+        digest.add(name, layer)
+    for choice in choices:
+        yield from digest.plans(choice)
+
+
+def choice_for(place: torch.device, backend: str) -> Choice | None:
+    """The GPU that our kernels will run on, if any."""
+    with suppress(Unavailable):
+        if place.type == "cuda" and (device := device_for(torch.empty(0, device=place), backend)):
+            check_target(device)
+            return Choice(device, backend)
+    return None
+
+
+def compiling(digest: Digest, choice: Choice) -> AbstractContextManager[None]:
+    """Other processes compile the kernels of what it has so far, while this one goes on reading."""
+    assert choice.device is not None
+    with suppress(Unavailable):
+        return workshop.compiling(
+            [each for plan in digest.plans(choice) for each in plan.recipes], choice.device
+        )
+    return nullcontext()
+
+
+def warm_up_model(model: Any, choice: Choice) -> None:
+    """Fuse it, and load every kernel that it can come to."""
+    assert choice.device is not None
+    decoder, steps = engine_of(model).decoder, []
+    with suppress(Unavailable):
+        steps = [(choice.device, plan) for plan in decoder.plans(choice)] if decoder else []
+    warm_up(model, model.dtype, steps)
+
+
+def distinct_weights(checkpoint: Checkpoint, place: str = "cpu") -> list[PackedWeights]:
+    """One of each kind, fused projections included. All are read, since a layout depends on the values."""
+    kinds = {}
+    for layer in _plain_and_fused(checkpoint, torch.device(place)):
+        kinds[kind_of(layer._packed)] = layer._packed
+    return list(kinds.values())
+
+
+def _plain_and_fused(checkpoint: Checkpoint, place: torch.device) -> Iterator[PackedLinear]:
+    siblings: dict[str, PackedLinear] = {}
+    parent = None
+    for name, layer in checkpoint.packed_layers(place, "auto"):
+        if not isinstance(layer, PackedLinear):
+            continue
+        yield layer
+        owner, _, leaf = name.rpartition(".")
+        siblings, parent = {**(siblings if owner == parent else {}), leaf: layer}, owner
+        for names in _SHARED_INPUTS:
+            if (
+                leaf in names
+                and siblings.keys() >= set(names)
+                and (fused := join([siblings[n] for n in names]))
+            ):
+                yield fused
