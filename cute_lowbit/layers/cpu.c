@@ -1,5 +1,6 @@
 /* The mainloop of a CPU. A format's `decoder.c` is appended to it, and `cpu.py` defines the capitals. */
 
+#include <immintrin.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -23,6 +24,16 @@ INLINE words lanes_word(const uint8_t *lanes, int i) {
 
 /* Shifts that bring down a register's first weight from `bit`, and its second from `gap` bits further up. */
 INLINE words pair_shifts(int bit, int gap) { return (words){0, 1, 0, 1, 0, 1, 0, 1} * gap + bit; }
+
+/* By the low four bits of each code. */
+INLINE floats one_of_16(floats first, floats second, words codes) {
+#ifdef __AVX512VL__
+    return _mm256_permutex2var_ps(first, (__m256i)codes, second);
+#else
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(first, (__m256i)codes),
+                            _mm256_permutevar8x32_ps(second, (__m256i)codes), (floats)(codes << 28));
+#endif
+}
 
 /* From the low bits: a sign, an exponent and a fraction. It meets no subnormal fp32, which would be slow. */
 INLINE floats small_float(words codes, int exponent_bits, int fraction_bits) {

@@ -63,7 +63,7 @@ def product(decoder: Decoder, backend: str, x: torch.Tensor, weights: torch.Tens
 @cache
 def _library(decoder: Decoder, dropped_bits: int) -> ctypes.CDLL | None:
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
-    if instructions is None:  # Without vectors of eight floats it is no faster than the reference.
+    if instructions is None:
         return None
     parts = (files(__package__) / "cpu.c", files(decoder.package) / "decoder.c")
     source = "\n".join(part.read_text(encoding="utf-8") for part in parts)

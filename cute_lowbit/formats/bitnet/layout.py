@@ -132,5 +132,7 @@ def rescale(sums: torch.Tensor, s: torch.Tensor, ws: torch.Tensor, bias: torch.T
 
 def column_scales(ws: torch.Tensor, n: int, width: int, edges: Sequence[int]) -> torch.Tensor:
     """fp32 [n]: column c takes scale `c // width`, and one further for each edge that it has reached."""
+    if ws.numel() == 1:
+        return ws.reshape(1).float().expand(n).clone()
     columns = torch.arange(n, device=ws.device)
     return ws.reshape(-1).float()[sum((columns >= edge for edge in edges), columns // width)]

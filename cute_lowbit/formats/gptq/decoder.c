@@ -10,10 +10,13 @@ INLINE words code_word(const uint8_t *unit, int g, int i) {
 }
 
 INLINE floats scale_at(const uint8_t *place) {
-    uint32_t stored = 0;
-    memcpy(&stored, place, SCALE_BYTES);
+    uint32_t stored = SCALE_BYTES == 2 ? *(const uint16_t *)place : *(const uint32_t *)place;
     words bits = (words){0} + stored;
     return SCALE_IS_FP16 ? small_float(bits, 5, 10) : (floats)(bits << (32 - 8 * SCALE_BYTES));
+}
+
+INLINE floats weights_of(words codes, int zero, floats scale) {
+    return rounded(__builtin_convertvector((ints)codes - zero, floats) * scale);
 }
 
 INLINE floats eight_weights(const uint8_t *unit, int g, int lower, int column) {
@@ -25,6 +28,9 @@ INLINE floats eight_weights(const uint8_t *unit, int g, int lower, int column) {
     }
     int set = 2 * (g * SETS + column * SETS / UNIT_K) + lower;
     int zero = ZERO_POINTS ? unit[ZEROS + set] : 1 << (BITS - 1);
-    floats differences = __builtin_convertvector((ints)(codes & ((1 << BITS) - 1)) - zero, floats);
-    return rounded(differences * scale_at(unit + SCALES + set * SCALE_BYTES));
+    floats scale = scale_at(unit + SCALES + set * SCALE_BYTES);
+    if (BITS != 4) return weights_of(codes & ((1 << BITS) - 1), zero, scale);
+    /* Looking up is cheaper than rounding, and the compiler works out a set's 16 weights only once. */
+    words low = {0, 1, 2, 3, 4, 5, 6, 7};
+    return one_of_16(weights_of(low, zero, scale), weights_of(low + 8, zero, scale), codes);
 }
