@@ -108,6 +108,13 @@ class Tensors:
         for name in sorted(listed.keys() - self._sources.keys()):
             raise ValueError(f"{listed[name]} lacks the tensor {name}, which {self.path.name} places there")
 
+    @classmethod
+    def holding(cls, path: Path, held: dict[str, torch.Tensor]) -> "Tensors":
+        file = _File(path, {name: list(tensor.shape) for name, tensor in held.items()}, held.__getitem__)
+        tensors = cls.__new__(cls)
+        tensors.path, tensors._sources = path, dict.fromkeys(held, file)
+        return tensors
+
     def __contains__(self, name: str) -> bool:
         return name in self._sources
 
