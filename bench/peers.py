@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench import humming_experts, humming_peer, torch_peers
+from bench import humming_experts, humming_peer, torch_peers, vllm_peers
 from cute_lowbit.measure import bitnet, experts, fp4, gptq, qtip
 from cute_lowbit.measure.cases import Builder, Problem
 from cute_lowbit.measure.worker import Plan, Rivals
@@ -22,7 +22,7 @@ _TORCH_PEERS: dict[type[Problem], dict] = {
 
 
 class Peers(Rivals):
-    packages = ("humming-kernels", "triton")
+    packages = ("humming-kernels", "triton", "vllm")
 
     def prepare(self, plan: Plan) -> None:
         if not all(map(plan.skips, humming_peer.USES_PDL)):
@@ -31,7 +31,7 @@ class Peers(Rivals):
         humming_experts.precompile(plan.cells, modes, plan.device)
 
     def builders(self, problem: Problem) -> dict[str, Builder]:
-        builders: dict[str, Builder] = {}
+        builders = vllm_peers.builders(problem)
         if type(problem) in humming_peer.PROBLEMS:
             builders |= {
                 name: partial(humming_peer.contender, problem, pdl)
