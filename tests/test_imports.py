@@ -13,8 +13,8 @@ from cute_lowbit.runtime import recipe
 PACKAGE = Path(cute_lowbit.__file__).parent
 # Each may import those after it.
 ORDER = [
-    *("cli", "measure", "_public", "checkpoints", "generation", "formats", "layers", "gemm", "ops", "device"),
-    *("runtime", "sim"),
+    *("cli", "integrations", "measure", "_public", "checkpoints", "generation", "formats", "layers"),
+    *("gemm", "ops", "device", "runtime", "sim"),
 ]
 DEVICE_CODE = re.compile(r"^(device\.|gemm\.common\.|runtime\.compiler$)|(kernel|decoder|epilogue)$")
 

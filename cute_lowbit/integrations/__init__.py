@@ -1,0 +1,1 @@
+"""What other programs load to use our layers. The package depends on none of them."""
