@@ -9,7 +9,9 @@ from cute_lowbit import EXL3Linear
 from cute_lowbit.formats.exl3 import layout, trellis
 from tests.support import exl3, golden
 from tests.support.compare import assert_same_bits
-from tests.support.machines import ONE_OF_EACH, on
+from tests.support.machines import ONE_OF_EACH, crossed
+
+LAYERS = {case.id: case.values[0] for case in golden.cases("exl3", "layer_")}
 
 
 @pytest.mark.parametrize("case", golden.cases("exl3", "codebook_"))
@@ -40,14 +42,16 @@ def layer_of(case):
     return EXL3Linear(case["trellis"], scales("su"), scales("sv"), codebook=codebook, bias=bias)
 
 
-@on(ONE_OF_EACH)
-@pytest.mark.parametrize("case", golden.cases("exl3", "layer_"))
-def test_layers_give_the_outputs_of_exllamav3(machine, case):
+@pytest.mark.parametrize(
+    ("machine", "name"), crossed(ONE_OF_EACH, zip(LAYERS), keep=[("sm_90a", "layer_mul1_b4")])
+)
+def test_layers_give_the_outputs_of_exllamav3(machine, name):
+    case = LAYERS[name]
     layer = layer_of(case).to(machine.device)
     x = torch.nn.functional.pad(case["x"], (0, layer.in_features - case["x"].shape[1]))
     with machine.running():
         got = layer(machine.put(x))
-    for name in case.keys() & {"y", "y_gemm"}:
-        exl3.assert_close(got, case[name], roundings=10)
+    for output in case.keys() & {"y", "y_gemm"}:
+        exl3.assert_close(got, case[output], roundings=10)
     if "weight" in case:
         exl3.assert_close(case["weight"].flatten(), layer.dequantize().T.flatten().cpu(), roundings=6)

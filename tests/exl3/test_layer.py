@@ -9,15 +9,14 @@ import torch
 from cute_lowbit import EXL3Linear
 from tests.support import exl3
 from tests.support.compare import assert_same_bits
-from tests.support.machines import EVERYWHERE, ONE_OF_EACH, on, sampled
+from tests.support.machines import EVERYWHERE, ONE_OF_EACH, crossed, on
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
 
-@on(EVERYWHERE)
 @pytest.mark.parametrize(
-    ("m", "n", "k", "dtype"),
-    sampled([(1, 128, 384, FP16), (40, 200, 131, BF16), (9, 77, 136, FP16)], lambda m, *_: m == 1),
+    ("machine", "m", "n", "k", "dtype"),
+    crossed(EVERYWHERE, [(1, 128, 384, FP16), (40, 200, 131, BF16), (9, 77, 136, FP16)], keep=[]),
 )
 def test_the_layer(machine, m, n, k, dtype):
     problem, x = exl3.problem(n, k, bias=True), torch.randn(m, k).to(dtype)
@@ -27,19 +26,23 @@ def test_the_layer(machine, m, n, k, dtype):
     exl3.assert_close(got, problem.expected(x), roundings=4)
 
 
-@on(ONE_OF_EACH[1:])
-@pytest.mark.parametrize(("m", "k", "launches"), [(1, 4352, 2), (1, 136, 3), (2, 128, 3)])
+@pytest.mark.parametrize(
+    ("machine", "m", "k", "launches"),
+    crossed(
+        ONE_OF_EACH[1:], [(1, 384, 2), (1, 4352, 2), (1, 136, 3), (2, 128, 3)], keep=[("sm_90a", 1, 384, 2)]
+    ),
+)
 def test_a_lone_token_of_whole_blocks_is_transformed_in_the_product(machine, m, k, launches):
     problem, x = exl3.problem(128, k), torch.randn(m, k).half()
     layer = problem.layer().to(machine.device)
-    with machine.running(sm_count=4) as run:
+    with machine.running() as run:
         exl3.assert_close(layer(machine.put(x)), problem.expected(x))
     assert run is None or len(run.launches) == launches
 
 
-@on(ONE_OF_EACH)
-def test_the_gradient_of_a_padded_layer(machine):
-    problem, upstream = exl3.problem(203, 136, bits=3.5), torch.randn(3, 203).half()
+@pytest.mark.parametrize(("machine", "bits"), crossed(ONE_OF_EACH, [(3.5,)], keep=[]))
+def test_the_gradient_of_a_padded_layer(machine, bits):
+    problem, upstream = exl3.problem(203, 136, bits=bits), torch.randn(3, 203).half()
     layer, x = problem.layer().to(machine.device), machine.put(torch.randn(3, 136).half()).requires_grad_()
     with machine.running():
         layer(x).backward(machine.put(upstream))

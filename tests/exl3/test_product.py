@@ -10,7 +10,7 @@ from cute_lowbit.formats.exl3.trellis import HALF_RATES, WHOLE_RATES
 from cute_lowbit.ops.hadamard_blocks import interleave
 from tests.support import exl3, golden
 from tests.support.compare import assert_same_bits
-from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, on, sampled
+from tests.support.machines import GPU, ONE_OF_EACH, crossed, on
 from tests.support.tiles import bare
 
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -38,24 +38,24 @@ def assert_recovers_weights(machine, codebook, bits, dtype, tokens):
     assert_same_bits(got + 0, want.to(dtype) + 0)
 
 
-@on(EVERYWHERE)
 @pytest.mark.parametrize(
-    ("codebook", "bits", "dtype"),
-    sampled(
+    ("machine", "codebook", "bits", "dtype"),
+    crossed(
+        SIMULATED + GPU,
         [(*code, FP16) for code in CODES] + [(name, 3, BF16) for name in exl3.MULTIPLIERS],
-        lambda *case: case in {("mul1", 3.5, FP16), ("mcg", 3, BF16)},
+        keep=[("sm_90a", "mcg", 3, BF16), ("sm_100a", "mul1", 3.5, FP16)],
     ),
 )
 def test_one_hot_tokens_return_the_weights(machine, codebook, bits, dtype):
     assert_recovers_weights(machine, codebook, bits, dtype, 128)
 
 
-@on(ONE_OF_EACH[1:])
 @pytest.mark.parametrize(
-    ("codebook", "bits", "dtype"),
-    sampled(
+    ("machine", "codebook", "bits", "dtype"),
+    crossed(
+        ONE_OF_EACH,
         [*(("mul1", bits, FP16) for bits in WHOLE_RATES + HALF_RATES), ("mul1", 6, BF16), ("3inst", 2, FP16)],
-        lambda *case: case[1:] in {(4, FP16), (6, BF16)} or case[0] == "3inst",
+        keep=[("sm_90a", "mul1", 3, FP16)],
     ),
 )
 def test_few_one_hot_tokens_do_too(machine, codebook, bits, dtype):

@@ -7,7 +7,7 @@ from torch.nn import functional
 from cute_lowbit import Experts
 from cute_lowbit.layers.fused import Gate, Norm, Projection
 from tests.support import exl3
-from tests.support.machines import GPU, ONE_OF_EACH, SIMULATED, crossed, on
+from tests.support.machines import GPU, ONE_OF_EACH, REFERENCE, SIMULATED, crossed
 
 K = 256
 KERNELS = ONE_OF_EACH[1:]
@@ -30,22 +30,26 @@ def project(machine, problems, m, gate=None, dtype=torch.float16):
     return run and len(run.launches)
 
 
-@on(ONE_OF_EACH)
-@pytest.mark.parametrize(("m", "launches"), [(1, 4), (15, 6)])
+@pytest.mark.parametrize(("machine", "m", "launches"), crossed(ONE_OF_EACH, [(1, 4), (15, 6)], keep=[]))
 def test_three_layers_of_their_own_widths_and_rates(machine, m, launches):
     problems = [exl3.problem(n, K, bits=bits, bias=True) for n, bits in ((200, 3), (128, 4), (136, 3))]
     assert project(machine, problems, m) in (None, launches)
 
 
-@on(ONE_OF_EACH)
-@pytest.mark.parametrize(("m", "dtype", "launches"), [(1, torch.bfloat16, 3), (2, torch.float16, 5)])
+@pytest.mark.parametrize(
+    ("machine", "m", "dtype", "launches"),
+    crossed(
+        ONE_OF_EACH,
+        [(1, torch.bfloat16, 3), (1, torch.float16, 3), (2, torch.float16, 5)],
+        keep=[("sm_90a", 1, torch.float16, 3)],
+    ),
+)
 def test_a_gate(machine, m, dtype, launches):
     problems = [exl3.problem(200, K) for _ in range(2)]
     assert project(machine, problems, m, Gate("silu"), dtype) in (None, launches)
 
 
-@on(KERNELS)
-@pytest.mark.parametrize(("n", "bias"), [(128, True), (131, False)])
+@pytest.mark.parametrize(("machine", "n", "bias"), crossed(KERNELS, [(128, True), (131, False)], keep=[]))
 def test_unlike_layers_take_their_own_launches(machine, n, bias):
     project(machine, [exl3.problem(128, K), exl3.problem(n, K, bias=bias)], 2)
 
@@ -53,9 +57,9 @@ def test_unlike_layers_take_their_own_launches(machine, n, bias):
 @pytest.mark.parametrize(
     ("machine", "m", "width", "id_type"),
     crossed(
-        ONE_OF_EACH + SIMULATED + GPU[1:],
+        REFERENCE + SIMULATED + GPU,
         [(1, 200, torch.int64), (5, 200, torch.int32), (3, 100, torch.int64), (70, 128, torch.int32)],
-        keep=[("sm_90a", 1, 200, torch.int64), ("sm_80", 5, 200, torch.int32)],
+        keep=[("sm_80", 1, 200, torch.int64)],
     ),
 )
 def test_experts(machine, m, width, id_type):

@@ -17,7 +17,7 @@ from tests.support.subjects import subject
 from tests.support.tiles import on_tile
 
 each_format = pytest.mark.parametrize(
-    "form", sampled(zip(FORMATS), lambda form: form is not WIDE_BITNET), ids=str
+    "form", sampled(zip(FORMATS), lambda form: form is not WIDE_BITNET and form.name != "exl3_3"), ids=str
 )
 each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 
