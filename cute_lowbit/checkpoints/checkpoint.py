@@ -35,6 +35,7 @@ class Checkpoint:
         quantize: str | None = None,
         activations: str | None = None,
         takes_fp32: bool = False,
+        maps: bool = False,
         model_class: type | None = None,
         config: Any = None,
         **options: Any,
@@ -51,7 +52,7 @@ class Checkpoint:
         self._settings = read_json(path)
         self.method = method_of(self.folder, self._settings, quantize)
         config, self.options = architecture.configure(path, self._settings, options, config)
-        self.tensors = Tensors(self.folder, self.method.settings.get("model_file_base_name"))
+        self.tensors = Tensors(self.folder, self.method.settings.get("model_file_base_name"), maps)
         self.skeleton = architecture.skeleton(path, config, self.tensors, model_class)
         self.config = config if type(config) is type(self.skeleton.config) else config.get_text_config()
         self.config.dtype = _dtype(
@@ -193,7 +194,7 @@ class Checkpoint:
         """Read and repacked one at a time, so that no second copy of the checkpoint ever exists."""
         for slot in self.slots:
             slot.device = device
-        for each in tqdm([*self.linear_slots, *self.mixtures], desc="Repacking layers"):
+        for each in tqdm([*self.linear_slots, *self.mixtures], desc="Repacking layers", disable=None):
             layer = (
                 self._build(each, backend) if isinstance(each, Slot) else self._build_experts(each, backend)
             )
@@ -258,7 +259,7 @@ class Checkpoint:
     def unused_tensors(self) -> dict[str, torch.Tensor]:
         """Those that only other programs run. They are kept so that saving loses nothing."""
         kept = {name: tensor for slot in self.slots for name, tensor in slot.kept.items()}
-        return kept | {name: self.tensors.read(name) for name in self._unused}
+        return kept | {name: self.tensors.read(name).clone() for name in self._unused}
 
     def generation_config(self) -> Any:
         """Settings that contradict each other are left for `generate` to refuse."""

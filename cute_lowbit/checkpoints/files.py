@@ -95,7 +95,8 @@ class _File(NamedTuple):
 class Tensors:
     """The tensors of one file or of several shards. Nothing is read until it is asked for."""
 
-    def __init__(self, folder: Path, base_name: str | None = None) -> None:
+    def __init__(self, folder: Path, base_name: str | None = None, maps: bool = False) -> None:
+        """If it `maps` the files, reading copies nothing, which suits tensors that go on to a GPU."""
         self.path = _find_weights(folder, base_name)
         self._sources: dict[str, _File] = {}
         listed = _weight_map(self.path) if self.path.suffix == ".json" else {}
@@ -103,7 +104,7 @@ class Tensors:
             if not path.is_file():
                 held = next((f", which holds {name}," for name in listed if listed[name] == path), "")
                 raise FileNotFoundError(f"{path}{held} is missing")
-            file = _open_pickle(path) if path.suffix in _PICKLES else _open_safetensors(path)
+            file = _open_pickle(path) if path.suffix in _PICKLES else _open_safetensors(path, maps)
             self._sources |= {name: file for name in file.shapes if listed.get(name, path) == path}
         for name in sorted(listed.keys() - self._sources.keys()):
             raise ValueError(f"{listed[name]} lacks the tensor {name}, which {self.path.name} places there")
@@ -203,10 +204,10 @@ def _weight_map(index: Path) -> dict[str, Path]:
     return {name: index.parent / file for name, file in listed.items()}
 
 
-def _open_safetensors(path: Path) -> _File:
+def _open_safetensors(path: Path, maps: bool) -> _File:
     try:
-        # Mapped pages would stay resident beside their repacked copies.
-        file = safetensors.safe_open(path, framework="pt", backend="pread")
+        # On a CPU, mapped pages would stay resident beside their repacked copies.
+        file = safetensors.safe_open(path, framework="pt", backend="mmap" if maps else "pread")
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} {_damage(path) or f'is not a safetensors file: {error}'}") from error
 

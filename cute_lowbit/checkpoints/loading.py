@@ -81,6 +81,7 @@ def _load(
         quantize=quantize,
         activations=activations,
         takes_fp32=device.type == "cpu" or backend == "torch",
+        maps=device.type == "cuda",
         config=given_config,
         **options,
     )

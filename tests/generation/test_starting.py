@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from cute_lowbit import from_pretrained, simulate
 from cute_lowbit.checkpoints import plans
@@ -82,3 +83,14 @@ def test_compiling_starts_after_the_first_block_and_misses_nothing(tmp_path, nee
     from_pretrained(tmp_path)
     assert events[:16] == ["layer"] * 7 + ["start"] + ["layer"] * 7 + ["wait"]
     assert compiled[0] == compiled[1] == needed != set()
+
+
+def test_mapped_files_give_the_same_tensors_and_stay_as_they_were(tmp_path):
+    stored = (folder_of("gptq", tmp_path) / "model.safetensors").read_bytes()
+    states = []
+    for maps in (False, True):
+        checkpoint = Checkpoint(tmp_path, "bfloat16", maps=maps)  # That cast is made in place.
+        layers = torch.nn.ModuleList(layer for _, layer in checkpoint.packed_layers(torch.device("cpu"), "auto"))
+        states.append(layers.state_dict() | checkpoint.dense_tensors())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert (tmp_path / "model.safetensors").read_bytes() == stored
