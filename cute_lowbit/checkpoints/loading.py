@@ -62,6 +62,7 @@ def _load(
     generation_config: Any = None,
     adapter_name: str = "default",
     given_config: Any = None,
+    _only_generates: bool = False,
     **options: Any,
 ) -> Any:
     check_backend(backend)
@@ -102,7 +103,7 @@ def _load(
         if digest and choice:
             digest.add(name, layer)
             if digest.blocks:  # The others are nearly always like the first.
-                compiling.enter_context(plans.compiling(digest, choice))
+                compiling.enter_context(plans.compiling(digest, choice, _only_generates))
                 digest = None
     if activations == "fp4" and not has_fp4:
         raise ValueError(f"activations is 'fp4', and {source} has no FP4 layer; leave it out")
@@ -144,7 +145,7 @@ def _load(
         adapters.apply(model, checkpoint.adapter, adapter_config, adapter_name)
     compiling.close()
     if choice:
-        plans.warm_up_model(model, choice)
+        plans.warm_up_model(model, choice, _only_generates)
     return (model, report) if output_loading_info else model
 
 

@@ -49,10 +49,12 @@ class Digest:
             if type(whole).__name__.endswith("DecoderLayer"):  # Not a tower's.
                 self.blocks.setdefault((_traits_of(whole), *kinds_in(whole)), whole)
 
-    def plans(self, choice: Choice) -> Iterator[Plan]:
+    def plans(self, choice: Choice, only_generates: bool = False) -> Iterator[Plan]:
+        decoder = decoder_of(self._model, [*self.blocks.values()]) if self.blocks else None
         for planner in self._planners.values():
-            yield from planner.plans(choice, self._checkpoint.config.dtype)
-        if self.blocks and (decoder := decoder_of(self._model, [*self.blocks.values()])):
+            if not (only_generates and decoder and isinstance(planner, PackedWeights)):
+                yield from planner.plans(choice, self._checkpoint.config.dtype)
+        if decoder:
             yield from decoder.plans(choice)
 
 
@@ -86,23 +88,25 @@ def choice_for(place: torch.device, backend: str) -> Choice | None:
     return None
 
 
-def compiling(digest: Digest, choice: Choice) -> AbstractContextManager[None]:
+def compiling(digest: Digest, choice: Choice, only_generates: bool) -> AbstractContextManager[None]:
     """Other processes compile the kernels of what it has so far, while this one goes on reading."""
     assert choice.device is not None
     with suppress(Unavailable):
-        return workshop.compiling(
-            [each for plan in digest.plans(choice) for each in plan.recipes], choice.device
-        )
+        recipes = [each for plan in digest.plans(choice, only_generates) for each in plan.recipes]
+        return workshop.compiling(recipes, choice.device)
     return nullcontext()
 
 
-def warm_up_model(model: Any, choice: Choice) -> None:
-    """Fuse it, and load every kernel that it can come to."""
+def warm_up_model(model: Any, choice: Choice, only_generates: bool = False) -> None:
+    """Fuse it, and load every kernel that it can come to. A third of them serve only its `forward`."""
     assert choice.device is not None
     decoder, steps = engine_of(model).decoder, []
     with suppress(Unavailable):
         steps = [(choice.device, plan) for plan in decoder.plans(choice)] if decoder else []
-    warm_up(model, model.dtype, steps)
+    modules = [module for module, _, _ in planners_in(model)]
+    if only_generates and decoder:
+        modules = [module for module in modules if not isinstance(module, PackedLinear)]
+    warm_up(torch.nn.ModuleList(modules), model.dtype, steps)
 
 
 def distinct_weights(checkpoint: Checkpoint, place: str = "cpu") -> list[PackedWeights]:

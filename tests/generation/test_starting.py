@@ -1,5 +1,6 @@
 """A checkpoint's kernels are known before it runs, and are compiled while it loads."""
 
+import gc
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +12,7 @@ from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.generation import runners
 from cute_lowbit.runtime import launch, workshop
 from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.operation import Operation
 from cute_lowbit.runtime.plan import Choice
 from tests.checkpoints import made
 from tests.checkpoints.made import DATA, IDS, logits
@@ -18,9 +20,7 @@ from tests.generation.common import ours
 from tests.generation.test_fused_step import CHECKPOINTS
 from tests.support import machines
 
-DEVICE = Device(
-    "sm_90a", 131
-)  # No other test has plans for this SM count, so these idle programs serve none.
+DEVICE = Device("sm_90a", 131)
 
 
 @pytest.fixture
@@ -28,6 +28,11 @@ def needed(monkeypatch):
     """The recipes that are asked for. Their kernels do nothing."""
     recipes = set()
     monkeypatch.setattr(launch, "entry_point", lambda recipe, _: recipes.add(recipe) or (lambda *_: 0, int))
+    # So they leave poison for tokens.
+    monkeypatch.setattr(runners.Runner, "advance", lambda runner: runner._step(runner.token.zero_()))
+    for operation in (each for each in gc.get_objects() if type(each) is Operation):
+        monkeypatch.setattr(operation, "_programs", {})
+        monkeypatch.setattr(operation, "_recent", {})
     with simulate(DEVICE.target) as run:
         run.sm_count = DEVICE.sm_count
         yield recipes
@@ -44,14 +49,12 @@ NAMES = ["gptq", "bitnet", "gemma3", "a packed head", "gptoss-mxfp4", "mixtral-g
 
 
 @pytest.mark.parametrize("name", machines.sampled(zip(NAMES), lambda name: name in NAMES[::4]))
-def test_a_models_plans_hold_every_kernel_of_a_run(tmp_path, name, request, monkeypatch):
+def test_a_models_plans_hold_every_kernel_of_a_run(tmp_path, name, request):
     folder = folder_of(name, tmp_path)
     model, needed = from_pretrained(folder), request.getfixturevalue("needed")
     logits(model)
-    # Idle kernels leave poison for tokens.
-    monkeypatch.setattr(runners.Runner, "advance", lambda runner: runner._step(runner.token.zero_()))
     for batch, options in ((1, {}), (2, {"min_new_tokens": 1, "eos_token_id": 1}), (40, {})):
-        ours(model, IDS[:1].expand(batch, -1), max_new_tokens=2, **options)
+        ours(model, IDS[:1].expand(batch, -1), max_new_tokens=2, do_sample=False, **options)
     assert any("attention" in recipe.kernel for recipe in needed)
     assert needed <= {
         each for plan in plans.model_plans(Checkpoint(folder), [Choice(DEVICE)]) for each in plan.recipes
@@ -66,7 +69,10 @@ def test_tuning_sees_the_joined_layers(tmp_path):
     assert sorted(shapes) == [(64, 128), (128, 128), (128, 192), (192, 128), (256, 128), (384, 128)]
 
 
-def test_compiling_starts_after_the_first_block_and_misses_nothing(tmp_path, needed, monkeypatch):
+@pytest.mark.parametrize("only_generates", [False, True])
+def test_compiling_starts_after_the_first_block_and_misses_nothing(
+    tmp_path, needed, monkeypatch, only_generates
+):
     made.grouped_model(tmp_path, act_order=True)
     events, compiled, build = [], [], Checkpoint._build
 
@@ -80,9 +86,11 @@ def test_compiling_starts_after_the_first_block_and_misses_nothing(tmp_path, nee
     monkeypatch.setattr(plans, "choice_for", lambda *_: Choice(DEVICE))
     monkeypatch.setattr(workshop, "compiling", compiling)
     monkeypatch.setattr(Checkpoint, "_build", lambda *given: events.append("layer") or build(*given))
-    from_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, _only_generates=only_generates)
     assert events[:16] == ["layer"] * 7 + ["start"] + ["layer"] * 7 + ["wait"]
     assert compiled[0] == compiled[1] == needed != set()
+    ours(model, IDS, max_new_tokens=2)
+    assert needed == compiled[0]
 
 
 def test_mapped_files_give_the_same_tensors_and_stay_as_they_were(tmp_path):
@@ -90,7 +98,9 @@ def test_mapped_files_give_the_same_tensors_and_stay_as_they_were(tmp_path):
     states = []
     for maps in (False, True):
         checkpoint = Checkpoint(tmp_path, "bfloat16", maps=maps)  # That cast is made in place.
-        layers = torch.nn.ModuleList(layer for _, layer in checkpoint.packed_layers(torch.device("cpu"), "auto"))
+        layers = torch.nn.ModuleList(
+            layer for _, layer in checkpoint.packed_layers(torch.device("cpu"), "auto")
+        )
         states.append(layers.state_dict() | checkpoint.dense_tensors())
     torch.testing.assert_close(*states, rtol=0, atol=0)
     assert (tmp_path / "model.safetensors").read_bytes() == stored
