@@ -96,14 +96,13 @@ def test_qtip_transposes_its_transforms(machine, mode, rcp):
     assert error.abs().max() <= 2 * torch.finfo(FP16).eps * want.abs().max()
 
 
-_SAMPLES = [*registry.samples()]
-_FIRSTS = [name for layer in registry.LAYERS if (name := layer._FORMAT.SAMPLES[0]) in _SAMPLES]
+_FIRSTS = [layer._FORMAT.SAMPLES[0] for layer in registry.LAYERS]
 
 
 @on(WITH_KERNELS)
 @pytest.mark.parametrize(
     ("sample", "dtype"),
-    sampled(itertools.product(_SAMPLES, HALVES), lambda s, dtype: s in _FIRSTS and dtype == BF16),
+    sampled(itertools.product(registry.samples(), HALVES), lambda s, dtype: s in _FIRSTS and dtype == BF16),
 )
 def test_every_registered_format_has_its_dense_twins_gradient(machine, sample, dtype):
     """Gradients are small, which fp16 must not suffer from more than it does in a dense layer."""
@@ -136,7 +135,7 @@ def test_it_spills_nothing_and_stores_16_bytes_at_a_time(sample, target):
     assert stores and all(".128" in line for line in stores)
 
 
-@pytest.mark.parametrize("sample", _SAMPLES)
+@pytest.mark.parametrize("sample", registry.samples())
 def test_it_fits_every_gpu(sample):
     for target in TARGETS:
         encoding, *_, tiles = recipe_of(sample, target, FP16).arguments
