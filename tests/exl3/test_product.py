@@ -10,7 +10,7 @@ from cute_lowbit.formats.exl3.trellis import HALF_RATES, WHOLE_RATES
 from cute_lowbit.ops.hadamard_blocks import interleave
 from tests.support import exl3, golden
 from tests.support.compare import assert_same_bits
-from tests.support.machines import GPU, ONE_OF_EACH, crossed, on
+from tests.support.machines import GPU, ONE_OF_EACH, SIMULATED, crossed, on
 from tests.support.tiles import bare
 
 FP16, BF16 = torch.float16, torch.bfloat16
