@@ -101,7 +101,7 @@ def test_what_no_kernel_multiplies_is_right_but_warns(params, dtype, reason):
 
 
 def test_a_matrix_is_the_same_when_it_is_decoded_in_bands(monkeypatch):
-    monkeypatch.setattr("cute_lowbit.formats.qtip.trellis._WEIGHTS_AT_ONCE", 1000)
+    monkeypatch.setattr("cute_lowbit.formats.trellises._WEIGHTS_AT_ONCE", 1000)
     problem, x = qtip.problem(96, 160, config(bits=3), rcp=1, tp_rank=4), torch.randn(3, 160).half()
     torch.testing.assert_close(problem.layer().dequantize(), problem.dense().float())
     assert_accurate(problem.layer()(x), problem, x)

@@ -114,8 +114,10 @@ class Epilogue:
 
     def fetch_runs(self, problem: Problem, thread: Int32, corner: tuple, extent: tuple) -> list[Run]:
         """What the steps read, ahead of the mainloop, if it takes few registers. It is for `drain`."""
+        if not (self.steps and self.takes_one_pass):
+            return []
         row, column = ptx.divide(thread, self.row_threads)
-        rows = [row + i * self.pass_rows for i in range(self.unroll * self.takes_one_pass)]
+        rows = [row + i * self.pass_rows for i in range(self.unroll)]
         return self._runs(problem, rows, column * self.width, corner, extent)
 
     def _runs(
