@@ -44,8 +44,9 @@ INLINE floats small_float(words codes, int exponent_bits, int fraction_bits) {
     return (floats)((normal & is_normal) | (subnormal & ~is_normal) | (codes >> size << 31));
 }
 
-/* To as many bits as the activations have, as on a GPU. Ties go to the even neighbour. */
+/* To the activations' type, as on a GPU. Ties go to the even neighbour. */
 INLINE floats rounded(floats weights) {
+    if (DROPPED_BITS == 13) return _mm256_cvtph_ps(_mm256_cvtps_ph(weights, _MM_FROUND_TO_NEAREST_INT));
     words bits = (words)weights;
     uint32_t last = 1u << DROPPED_BITS;
     return DROPPED_BITS ? (floats)((bits + (last / 2 - 1) + (bits >> DROPPED_BITS & 1)) & -last) : weights;

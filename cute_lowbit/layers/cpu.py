@@ -27,7 +27,7 @@ _BAND = 2**20
 _DROPPED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
 _OPTIONS = ("-O2", "-fopenmp", "-shared", "-fPIC")
 # By what PyTorch finds, and not `-march=native`, since machines may share a cache.
-_AVX2 = ("-mavx2", "-mfma")
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512vl", "-mavx512dq", "-mavx512bw")}
 
 
