@@ -38,12 +38,13 @@ MODES = {
 }
 BASE32B = "128B_BASE32B"
 _BY_TRIPLE = {mode.triple: mode for mode in MODES.values()}
+_PRINTED = re.compile(r"S<(\d+), ?(\d+), ?(-?\d+)>")
 
 
 def as_mode(swizzle: Any) -> Mode:
     """The mode for a name such as "128B", a (B, M, S) triple, a `LayoutType` or a DSL swizzle."""
     spelling = getattr(swizzle, "name", swizzle)
-    if isinstance(spelling, str) and "<" not in spelling:
+    if isinstance(spelling, str) and not _PRINTED.search(spelling):
         return MODES[as_choice("swizzle", spelling.removeprefix("SWIZZLE_"), MODES)]
     triple = as_triple(swizzle)
     if triple not in _BY_TRIPLE:
@@ -54,7 +55,7 @@ def as_mode(swizzle: Any) -> Mode:
 def as_triple(swizzle: Any) -> tuple[int, ...]:
     if hasattr(swizzle, "num_bits"):
         swizzle = (swizzle.num_bits, swizzle.num_base, swizzle.num_shift)
-    elif printed := re.search(r"S<(\d+), ?(\d+), ?(-?\d+)>", str(swizzle)):  # All that older DSLs offer.
+    elif printed := _PRINTED.search(str(swizzle)):  # All that older DSLs offer.
         swizzle = tuple(map(int, printed.groups()))
     if not isinstance(swizzle, tuple | list) or len(swizzle) != 3:
         raise TypeError(

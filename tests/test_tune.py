@@ -18,6 +18,7 @@ from cute_lowbit.runtime import toolchain, workshop
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.hardware import ceil_div
 from tests.checkpoints.made import grouped_model
+from tests.fuzz import mutations
 from tests.support.machines import gpu_only
 
 A100 = Device("sm_80", 108)
@@ -66,6 +67,17 @@ def test_a_damaged_table_is_ignored(folder, damage):
     tuning.store(A100, SPEC, FOUND)
     damage(next(folder.iterdir()))
     assert tuning.winners(A100, SPEC) == ()
+
+
+@mutations.seeds
+def test_no_mutation_of_a_table_changes_its_winners(folder, seed):
+    tuning.store(A100, SPEC, FOUND)
+    (path,), choose = folder.iterdir(), random.Random(seed)
+    original = path.read_text()
+    for _ in range(300):
+        path.write_text(damaged := mutations.text(original, choose))
+        tuning._tables.clear()
+        assert tuning.winners(A100, SPEC) in ([FOUND] if damaged == original else [FOUND, ()])
 
 
 @pytest.mark.parametrize(

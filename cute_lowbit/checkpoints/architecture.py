@@ -38,7 +38,7 @@ def configure(
     A `given` config already has its overrides.
     """
     if given is not None:
-        _check_limits(path, given.to_dict())
+        _check_values(path, given.to_dict())
         config = copy.deepcopy(given)
         for each in (config, config.get_text_config()):
             for key in CONFIG_KEYS:
@@ -51,7 +51,7 @@ def configure(
             f"{path}: model_type is {model_type!r}; wanted a causal language model "
             f"that transformers {transformers.__version__} implements"
         )
-    _check_limits(path, [settings, options])
+    _check_values(path, [settings, options])
     try:
         return transformers.CONFIG_MAPPING[model_type].from_dict(
             _without_code(settings), return_unused_kwargs=True, **options
@@ -60,14 +60,16 @@ def configure(
         raise _bad_config(path, error) from error
 
 
-def _check_limits(path: Path, value: Any, key: str = "") -> None:
+def _check_values(path: Path, value: Any, key: str = "") -> None:
+    if key == "model_type" and not isinstance(value, str | None):
+        raise ValueError(f"{path}: model_type is {value!r}; wanted a name")
     if isinstance(value, dict):
         for name, inner in value.items():
             if name not in CONFIG_KEYS:
-                _check_limits(path, inner, str(name))
+                _check_values(path, inner, str(name))
     elif isinstance(value, list):
         for inner in value:
-            _check_limits(path, inner, key)
+            _check_values(path, inner, key)
     elif isinstance(value, int | float):
         limit = next((limit for pattern, limit in _LIMITS if pattern.search(key)), value)
         if value > limit:
@@ -99,8 +101,10 @@ def skeleton(path: Path, config: Any, tensors: Tensors, model_class: Any = None)
     if isinstance(layers, int) and layers > len(tensors):
         raise ValueError(f"{path} has {layers} layers, and {tensors.path.name} only {len(tensors)} tensors")
     if model_class is None:
-        classes = _classes(type(config))
-        model_class = next((c for c in classes if c.__name__ in (config.architectures or ())), classes[0])
+        classes, named = _classes(type(config)), config.architectures or []
+        if not isinstance(named, list | tuple | str):
+            raise ValueError(f"{path}: architectures is {named!r}; wanted a list of names")
+        model_class = next((c for c in classes if c.__name__ in named), classes[0])
     try:
         if model_class.config_class is type(config.get_text_config()):
             config = config.get_text_config()

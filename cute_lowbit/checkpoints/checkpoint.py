@@ -212,7 +212,7 @@ class Checkpoint:
 
     def _build_many(self, slots: Sequence[Slot], backend: str) -> Iterator[PackedLinear]:
         """Of one shape. Those that come dense are rounded one at a time."""
-        count = max(1, _PACKED_AT_ONCE // (slots[0].n * slots[0].k)) if self.method.marks else 1
+        count = max(1, _PACKED_AT_ONCE // (slots[0].n * slots[0].k or 1)) if self.method.marks else 1
         for some in (slots[first : first + count] for first in range(0, len(slots), count)):
             arguments, layers = [self._read(slot) for slot in some], None
             with suppress(ValueError, TypeError):  # Alone, the one at fault is named.

@@ -62,7 +62,7 @@ def same_device(reference_name: str, reference: torch.Tensor, **others: torch.Te
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
     """Checkpoints keep some of their integers in tensors."""
     try:
-        number = index(value)
+        number = index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(f"{name} is {value!r}; wanted an integer") from None
     if number < least or (most is not None and number > most):

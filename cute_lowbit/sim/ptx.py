@@ -79,6 +79,7 @@ _IGNORED = re.compile(r"//[^\n]*|/\*.*?\*/|^[ \t]*\.(?:loc|file)\b[^\n]*", re.S 
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)([^{]*)(?=\{)")
 _MODULE_VARIABLE = re.compile(r"^(?:\.(?:extern|visible|weak)\s+)?(\.(?:shared|global|const)\s[^;]*);", re.M)
 _VARIABLE = re.compile(r"\.(\w+)\s.*?([\w$]+)\s*(?:\[(\d*)\])?\s*(?:=\s*\{?([^}]*)\}?)?\s*$", re.S)
+_REGISTERS = re.compile(r"\.reg\s*\.(pred|[bsuf](?:8|16|32|64)|b?f16x2|bf16)\b(.*)", re.S)
 _ITEM = re.compile(r"\s*(?:(?P<brace>[{}])|(?P<label>[\w$%]+)\s*:(?!:)|(?P<statement>[^;]*);)")
 _STATEMENT = re.compile(r"(?:@(!?)\s*([\w$%]+)\s+)?([\w.:]+)(.*)", re.S)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,]+")
@@ -86,11 +87,14 @@ _ADDRESS = re.compile(r"\[([\w$%]+)\+?(-?\w+)?(?:,\{(.*)\})?\]")
 
 
 def integer(text: str) -> int:
-    return int(text.rstrip("U"), 0)
+    try:
+        return int(text.rstrip("U"), 0)
+    except ValueError:
+        raise unsupported(f"the number {text[:40]}") from None
 
 
 def _variable(text: str) -> Variable:
-    match, width = _VARIABLE.match(text.strip()), re.search(r"\.[bsuf](\d+)\b", text)
+    match, width = _VARIABLE.match(text.strip()), re.search(r"\.[bsuf](8|16|32|64|128)\b", text)
     if not match or not width:
         raise unsupported(f"the declaration `{text.strip()}`")
     space, name, count, values = match.groups()
@@ -98,9 +102,9 @@ def _variable(text: str) -> Variable:
     # After `.ptr`, an alignment describes what a parameter points to.
     alignment = re.search(r"\.align\s+(\d+)", text.partition(".ptr")[0])
     numbers = [integer(value.strip()) % 256**item for value in values.split(",")] if values else []
-    size = item if count is None else item * int(count or 0)
+    size = item if count is None else item * integer(count or "0")
     contents = b"".join(number.to_bytes(item, "little") for number in numbers)
-    return Variable(name, space, size, int(alignment[1]) if alignment else item, contents)
+    return Variable(name, space, size, integer(alignment[1]) if alignment else item, contents)
 
 
 def _operand(text: str) -> Operand:
@@ -124,7 +128,7 @@ def _statement(text: str, scope: Scope, line: int) -> Statement:
 
 
 def _directive(text: str, kernel: Kernel, scope: Scope, label: str) -> None:
-    if declaration := re.match(r"\.reg\s*\.(\w+)(.*)", text, re.S):
+    if declaration := _REGISTERS.match(text):
         for name in declaration[2].split(","):
             scope.registers[re.sub(r"<.*", "<", name.strip())] = declaration[1]
     elif text.startswith((".shared", ".local")):
@@ -167,7 +171,7 @@ def parse(text: str) -> dict[str, Kernel]:
     for entry in _ENTRY.finditer(source):
         parameters = [_variable(part) for part in entry[2].split(",") if part.strip()]
         attributes = {
-            name: tuple(map(int, re.findall(r"\d+", numbers)))
+            name: tuple(map(integer, re.findall(r"\d+", numbers)))
             for name, numbers in re.findall(r"\.(\w+)([\d\s,]*)", entry[3])
         }
         kernels[entry[1]] = Kernel(entry[1], parameters, list(variables), attributes)

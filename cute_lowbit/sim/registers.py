@@ -17,6 +17,8 @@ from .memory import RANK_SHIFT
 from .ptx import Kernel, Scope, integer
 
 _Special = Callable[[Warp], Any]
+_FLOAT_BITS = re.compile(r"0f[\da-f]{8}|0d[\da-f]{16}", re.I)
+_DECIMAL = re.compile(r"-?\d+\.\d*(e[-+]?\d+)?", re.I)
 
 
 def size_of(kind: str) -> int:
@@ -79,14 +81,14 @@ def _variable_address(name: str) -> _Special:
 
 def literal(text: str, kind: str) -> int | None:
     """The bits of a number, or None if `text` is not one."""
-    if text[0] not in "-0123456789":
+    if not text.startswith(tuple("-0123456789")):
         return None
-    if text[:2].lower() in ("0f", "0d"):
+    if _FLOAT_BITS.fullmatch(text):
         bits = int(text[2:], 16)
         if 2 * size_of(kind) == len(text) - 2:
             return bits
         value = float(np.array(bits, f"u{len(text) // 2 - 1}").view(f"f{len(text) // 2 - 1}"))
-    elif "." in text:
+    elif _DECIMAL.fullmatch(text):
         value = float(text)
     else:
         return integer(text) % 256 ** size_of(kind)
