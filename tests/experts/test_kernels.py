@@ -1,5 +1,7 @@
 """The whole layer on every mainloop, against float64."""
 
+import random
+
 import pytest
 import torch
 
@@ -60,6 +62,18 @@ def test_every_format_on_a_gpu(machine, kind):
     for m in (1, 2, 17, 100, 300, 2000):
         inputs = subject.inputs(m, 4)
         subject.check(run(machine, subject.layer, *inputs), *inputs)
+
+
+@pytest.mark.parametrize("seed", sampled(zip(range(24)), lambda seed: seed < 2))
+def test_any_routing_on_any_count_of_sms(seed):
+    """Outputs and scratch are poisoned, so a route that no block takes shows."""
+    choose, machine = random.Random(seed), (AUTO, AMPERE, HOPPER, BLACKWELL)[seed % 4]
+    count, m, slots = choose.randint(2, 12), round(60 ** choose.random()), choose.randint(1, 4)
+    subject = subject_on(machine, "gptq", experts=count, hidden=32, width=32 * choose.randint(1, 3))
+    x, ids, weights = subject.inputs(m, slots)
+    ids = ids.where(torch.rand(ids.shape) > choose.random(), choose.randrange(count))  # One is popular.
+    with machine.running(sm_count=choose.choice((1, 2, 3, 7, 20, 132))):
+        subject.check(subject.layer(x, ids, weights), x, ids, weights)
 
 
 @on([*sampled([(each,) for each in (AUTO, AMPERE, HOPPER, BLACKWELL)], lambda each: each == AUTO), *GPU])

@@ -11,6 +11,7 @@ import torch
 from cute_lowbit import bitlinear_fused_int8xint2, pack_int2, packbits, quantize_activations, unpackbits
 from cute_lowbit.measure import timing
 from cute_lowbit.runtime import settings
+from tests.experts import made as experts
 from tests.support import bitnet
 from tests.support.compare import assert_same_bits
 from tests.support.machines import GPU_DEVICE, needs_gpu
@@ -153,6 +154,11 @@ def row_wise_calls(rows):
             made = subject(kind, GPU_DEVICE, **size)
             x = made.inputs(rows)
             yield made.layer, [x], made.answer(x.cpu()), made.tolerance
+    for kind in ("act_order", "mxfp4", "bitnet", "exl3"):
+        mixture = experts.made(kind, experts=9, hidden=512, width=384, device=GPU_DEVICE)
+        inputs = mixture.inputs(rows, 4)
+        tolerance = 3 * torch.finfo(mixture.dtype).eps
+        yield mixture.layer, [each.to(GPU_DEVICE) for each in inputs], mixture.answer(*inputs), tolerance
     a, w, s, ws = (tensor.to(GPU_DEVICE) for tensor in bitnet.problem(rows, **LARGE))
     packed, want = pack_int2(w), bitnet.expected(a, w, s, ws)
     yield lambda a, s: bitlinear_fused_int8xint2(a, packed, s, ws), [a, s], want, 0

@@ -46,12 +46,8 @@ class FP4Linear(small_floats.SmallFloatLinear):
         if not isinstance(format, str) or format not in BLOCKS:
             raise ValueError(f"format is {format!r}; wanted one of {', '.join(BLOCKS)}")
         small_floats.check_matrix("weight", weight, (*checks.FLOATS, torch.float64))
-        if weight.shape[1] % (block := BLOCKS[format]):
-            raise ValueError(
-                f"weight has shape {list(weight.shape)}; {format} wants K to be a multiple of {block}"
-            )
         checks.finite("weight", weight.float() if weight.dtype == torch.float64 else weight)
-        return cls(*numbers.quantise(weight.detach(), block), bias=bias, backend=backend)
+        return cls(*numbers.quantise(weight.detach(), BLOCKS[format]), bias=bias, backend=backend)
 
     def extra_repr(self) -> str:
         name = next(name for name, block in BLOCKS.items() if block == self._format.layout.block)

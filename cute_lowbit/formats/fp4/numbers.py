@@ -53,6 +53,8 @@ def quantise(
 
     `amax` sets the global scale in place of the weight's own largest magnitude, so that layers can share it.
     """
+    if weight.shape[1] % block:
+        raise ValueError(f"weight has shape {list(weight.shape)}; wanted K to be a multiple of {block}")
     global_scale, parts = None, []
     if block == NVFP4_BLOCK:
         amax = (torch.stack(weight.aminmax()).abs().max() if amax is None else amax).float().reshape(1)
