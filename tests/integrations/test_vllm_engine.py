@@ -1,5 +1,6 @@
 """Tiny checkpoints in a real vLLM engine, against dense models that hold the same weights."""
 
+import itertools
 import json
 import socket
 import subprocess
@@ -100,12 +101,18 @@ def test_qtip(tmp_path):
 
 
 def test_latent_attention_and_shared_experts(tmp_path):
+    """On a CPU, vLLM's own dense DeepSeek is far from transformers', so vLLM runs the dense twin too."""
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     routing = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
     config = sizes | routing | {"q_lora_rank": 64, "num_key_value_heads": 4, "num_hidden_layers": 1}
     dense = mixture(tmp_path, model_type="deepseek_v3", config=config)
-    made.edit_model_config(tmp_path, topk_method="noaux_tc", scoring_func="sigmoid")
-    assert_like(run(answering, tmp_path)[1], dense)
+    dense.save_pretrained(twin := tmp_path / "dense")
+    for folder in (tmp_path, twin):
+        made.edit_model_config(folder, topk_method="noaux_tc", scoring_func="sigmoid")
+    got, want = (run(engines.scoring, folder, engines.PROMPTS) for folder in (tmp_path, twin))
+    for ours, theirs in zip(itertools.chain(*got), itertools.chain(*want), strict=True):
+        assert max(ours, key=ours.get) in theirs
+        assert max(abs(ours[token] - theirs[token]) for token in ours.keys() & theirs.keys()) < 0.03
 
 
 def test_two_ranks(tmp_path):
