@@ -1,4 +1,4 @@
-"""Tiles of the `wgmma` mainloop, ranked by a model whose constants were fitted to timings on an H100."""
+"""Tiles of the `wgmma` mainloop. Its rates are estimates, from H100 timings of a few of them."""
 
 from collections.abc import Iterator
 from itertools import product
