@@ -30,7 +30,6 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench" / "results" / "models"
 BEGIN, END = "<!-- models:begin -->", "<!-- models:end -->"
 BATCHES = (1, 16, 64)
-TOY_VOCABULARY = {"vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0}
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
 """transformers adds its default, a top-k of 50."""
 FLOOR_BYTES_PER_S = 3e12

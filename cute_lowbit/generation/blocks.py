@@ -14,12 +14,13 @@ from torch import Tensor
 from transformers import activations
 
 from cute_lowbit.generation.watch import is_ours
-from cute_lowbit.layers.fused import Gate, Norm, Projection
+from cute_lowbit.layers.fused import Projection
 from cute_lowbit.layers.sharding import SpanningNorm
 from cute_lowbit.ops.attention import Traits, attend
 from cute_lowbit.ops.attention_prompt import attend_to_prompt
 from cute_lowbit.ops.router import route
 from cute_lowbit.ops.rowwise import rowwise
+from cute_lowbit.ops.steps import Gate, Norm
 from cute_lowbit.runtime.plan import Choice, Plan, buffer, every_plan
 
 _GATES = {

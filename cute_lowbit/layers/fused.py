@@ -1,6 +1,6 @@
 """Layers that share an input, with the norm before them and the gate or residual after, as one operation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -16,8 +16,6 @@ from cute_lowbit.ops.steps import Gate, Norm, Source
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, every_plan
-
-__all__ = ["Gate", "Norm", "Projection", "share_storage"]
 
 # Which layers can be joined does not depend on the GPU.
 _ANY_GPU = Choice(Device("sm_80", 1), "mma")
@@ -53,24 +51,9 @@ class Projection:
         self._is_packed = len(packed) == len(layers) and {layer.backend for layer in packed} == {
             self._backend
         }
-        self._joined = share_storage(layers)
+        self._joined = _share_storage(layers)
         self._order: Order | None = None
         self._input_places: torch.Tensor | None = None
-        self._stamps = list(self._stamp())
-
-    def is_current(self) -> bool:
-        """False once a layer has been moved, reloaded or given another backend."""
-        return self._stamps == list(self._stamp())
-
-    def _stamp(self) -> Iterator[Any]:
-        for layer in self.layers:
-            if isinstance(layer, PackedLinear):
-                held = layer._packed.operands.values()
-                yield (
-                    layer._key,
-                    layer.backend,
-                    [(t.data_ptr(), t.is_inference() or t._version) for t in held],
-                )
 
     def take_order(self) -> Order | None:
         """The order of its inputs, if it gathers them. From now on the caller has to give them so."""
@@ -117,7 +100,7 @@ class Projection:
         return (described, weight, *tensors, *(each for held in operands for each in held))
 
 
-def share_storage(layers: Sequence[Any]) -> _Joined | None:
+def _share_storage(layers: Sequence[Any]) -> _Joined | None:
     """If the layers can be one matrix, make their weights views of it. Unless they already are, they move."""
     matrices = _matrices(layers)
     if not matrices:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,10 +37,6 @@ class TensorMap:
     def tile_shape(self) -> tuple[int, ...]:
         """The box as an array of bytes, slowest dimension first."""
         return (*self.box[:0:-1], self._bytes(self.box[0]))
-
-    @property
-    def tile_bytes(self) -> int:
-        return math.prod(self.tile_shape)
 
     def clip(self, memory: GlobalMemory, corner: Sequence[int]) -> tuple[tuple[slice, ...], Array] | None:
         """The part of the tile at `corner` that lies inside the tensor, and a view of it there."""

@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 
 from cute_lowbit import Experts
-from cute_lowbit.layers.fused import Gate, Norm, Projection
+from cute_lowbit.layers.fused import Projection
+from cute_lowbit.ops.steps import Gate, Norm
 from tests.support import exl3
 from tests.support.machines import GPU, ONE_OF_EACH, REFERENCE, SIMULATED, crossed
 

@@ -8,7 +8,8 @@ from bench import models as benchmark
 
 TOY = {
     **{"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, **benchmark.TOY_VOCABULARY},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
+    **{"vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0},
     **{"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 

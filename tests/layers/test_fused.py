@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from cute_lowbit import simulate
 from cute_lowbit.formats import registry
-from cute_lowbit.layers.fused import Gate, Norm, Projection
+from cute_lowbit.layers.fused import Projection
 from cute_lowbit.ops.rowwise import rowwise
-from cute_lowbit.ops.steps import ACTIVATIONS
+from cute_lowbit.ops.steps import ACTIVATIONS, Gate, Norm
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice
 from tests.support import sass
@@ -128,14 +128,14 @@ def test_fusing_changes_no_bit_and_saves_the_launches(sample, m):
 def test_joined_layers_stay_whole_and_hold_one_copy(sample):
     layers, x = layers_of(sample, [256, 128, 128], WIDTH), torch.randn(2, WIDTH).bfloat16()
     before, states = [layer(x) for layer in layers], [layer.state_dict() for layer in layers]
-    projection = Projection(layers)
-    storages = {layer._weights.untyped_storage().data_ptr() for layer in layers}
-    assert len(storages) == 1 and projection.is_current()
-    assert Projection(layers).is_current() and projection.is_current(), "joining again moved them"
+    Projection(layers)
+    addresses = [layer._weights.data_ptr() for layer in layers]
+    assert len({layer._weights.untyped_storage().data_ptr() for layer in layers}) == 1
+    Projection(layers)
+    assert [layer._weights.data_ptr() for layer in layers] == addresses, "joining again moved them"
     for twins in (layers, pickle.loads(pickle.dumps(layers)), copy.deepcopy(layers)):
         assert all(torch.equal(twin(x), want) for twin, want in zip(twins, before, strict=True))
     layers[1].load_state_dict(states[2])
-    assert not projection.is_current()
     assert torch.equal(Projection(layers)(x), torch.cat([before[0], before[2], before[2]], -1))
 
 
