@@ -54,7 +54,7 @@ PRODUCTS = {
 }
 
 
-def assert_every_tile_is_right(machine, name, shapes):
+def assert_every_tile_is_right(machine, name, shapes, stride=1):
     tried = set()
     for n, k in shapes:
         layer, x, want, tolerance = PRODUCTS[name](k)
@@ -68,7 +68,8 @@ def assert_every_tile_is_right(machine, name, shapes):
         }
         widened = replace(weights.format, n=n)
         weights = weights._replace(format=widened) if "qtip" in name else weights
-        for recipe in set(products(PackedWeights(widened, whole).plans(choice, x.dtype))) - tried:
+        untried = set(products(PackedWeights(widened, whole).plans(choice, x.dtype))) - tried
+        for recipe in sorted(untried, key=repr)[::stride]:
             tried.add(recipe)
             tile = recipe.arguments[1]
             m = tile.tokens if tile.tokens <= STREAMED_TOKENS else 2 * tile.tokens + 5
@@ -85,6 +86,6 @@ def test_every_tile_of_real_layers(machine, name):
     assert_every_tile_is_right(machine, name, shapes)
 
 
-@pytest.mark.parametrize("n", sampled([(N,), (2560,)], N.__eq__))
-def test_every_tile_of_one_layer_in_the_simulator(n):
-    assert_every_tile_is_right(Machine("sm_90a", "auto"), "bitnet", [(n, 512)])
+@pytest.mark.parametrize(("n", "stride"), sampled([(N, 4), (N, 1), (2560, 1)], lambda _, stride: stride > 1))
+def test_the_tiles_of_one_layer_in_the_simulator(n, stride):
+    assert_every_tile_is_right(Machine("sm_90a", "auto"), "bitnet", [(n, 512)], stride)

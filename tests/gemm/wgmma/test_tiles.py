@@ -11,7 +11,7 @@ from cute_lowbit.runtime.devices import device_for
 from tests.support import gptq
 from tests.support.compare import assert_same_bits
 from tests.support.machines import WGMMA, on, sampled
-from tests.support.subjects import FORMATS, OTHERS, subject
+from tests.support.subjects import FORMATS, subject
 from tests.support.tiles import encoding_of, on_tile
 
 K = 1536
@@ -29,16 +29,12 @@ SHAPES = {
     "an-empty-share": (64, 1, 3),
     "three-shares": (96, 2, 3),
 }
-_SAMPLE = {"persistent": "qtip", "even-shares": "gptq", "an-empty-share": "bitnet", "three-shares": "gptq"}
+_SAMPLE = {"persistent": "nvfp4", "even-shares": "gptq", "an-empty-share": "bitnet", "three-shares": "gptq"}
 
 
 @on(WGMMA)
 @pytest.mark.parametrize(
-    ("kind", "name"),
-    sampled(
-        itertools.product(FORMATS, SHAPES),
-        lambda kind, name: kind in (_SAMPLE[name], *OTHERS * (name == "persistent")),
-    ),
+    ("kind", "name"), sampled(itertools.product(FORMATS, SHAPES), lambda kind, name: kind == _SAMPLE[name])
 )
 def test_fewer_tokens_than_a_tile_and_a_few_more(machine, kind, name):
     shape = SHAPES[name]
