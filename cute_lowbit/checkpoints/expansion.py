@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from cute_lowbit.checkpoints import mixtures, unfused
 from cute_lowbit.checkpoints.wrappers import Rotated, ScaledActivation, scaled_layer
 from cute_lowbit.formats.registry import BitLinear, FP4Linear
+from cute_lowbit.layers import cpu
 from cute_lowbit.layers.experts import Experts
 from cute_lowbit.layers.linear import PackedLinear
 
@@ -50,15 +51,15 @@ def expand(model: Any, transposed: Collection[str], dtype: torch.dtype) -> None:
 
 @torch.no_grad()
 def expand_if_small(model: Any, most_bytes: int) -> bool:
-    """Expand the layers that round no activations, if that takes at most so many bytes. Says if it did."""
-    exact = {
+    """Expand the layers that are slow on this CPU, if that takes at most so many bytes. Says if it did."""
+    slow = {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, PackedLinear | Experts) and not _rounds_input(layer)
+        if isinstance(layer, PackedLinear | Experts) and _gains_by_expanding(layer)
     }
-    if not 0 < sum(map(packed_parameters, exact.values())) * model.dtype.itemsize <= most_bytes:
+    if not 0 < sum(map(packed_parameters, slow.values())) * model.dtype.itemsize <= most_bytes:
         return False
-    for name, layer in exact.items():
+    for name, layer in slow.items():
         if isinstance(layer, Experts):
             model.set_submodule(name, _dense_experts(model, name, model.dtype))
         else:
@@ -74,11 +75,13 @@ def packed_parameters(module: Any) -> int:
     return module.out_features * (module.in_features + (module.bias is not None)) if is_packed else 0
 
 
-def _rounds_input(layer: Any) -> bool:
+def _gains_by_expanding(layer: Any) -> bool:
+    """A dense layer could not round its input as these do."""
     layer = layer._expert(0)[0] if isinstance(layer, Experts) else layer
-    return isinstance(layer, BitLinear) or (
+    rounds_input = isinstance(layer, BitLinear) or (
         isinstance(layer, FP4Linear) and layer._format.activations == "fp4"
     )
+    return not rounds_input and not (layer._FORMAT.HAS_C_DECODER and cpu.is_available())
 
 
 def _dense_experts(model: Any, name: str, dtype: torch.dtype) -> torch.nn.Module:

@@ -35,7 +35,6 @@ def print_answers(args: argparse.Namespace) -> None:
     try:
         options = {name: getattr(args, name) for name in ("backend", "dtype", "quantize", "activations")}
         model = from_pretrained(args.model, device_map=args.device, _only_generates=True, **options)
-        # Some formats and some CPUs have no product, and would expand every layer for every token.
         may_expand = model.device.type == "cpu" and args.backend == "auto" and _process_count() < 2
         if may_expand and expansion.expand_if_small(model, _MOST_EXPANDED_BYTES):
             print(

@@ -35,6 +35,8 @@ _CPU_BAND, _GPU_BAND = 2**19, 2**23
 class SmallFloats(Format):
     """Its `weights` are uint8 [tiles, bytes], and its `output_scales` one value or one for each row."""
 
+    HAS_C_DECODER = True
+
     @abstractmethod
     def decoded(self, weights: torch.Tensor) -> torch.Tensor:
         """fp32 [tiles * 16, K] for some tiles, without the output scales."""

@@ -60,6 +60,14 @@ def product(decoder: Decoder, backend: str, x: torch.Tensor, weights: torch.Tens
     return sums
 
 
+def is_available() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in _INSTRUCTIONS and _compiler() is not None
+
+
+def _compiler() -> str | None:
+    return shutil.which("cc") or shutil.which("gcc")
+
+
 @cache
 def _library(decoder: Decoder, dropped_bits: int) -> ctypes.CDLL | None:
     instructions = _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
@@ -85,8 +93,7 @@ def _library(decoder: Decoder, dropped_bits: int) -> ctypes.CDLL | None:
 
 
 def _compiled(source: str, options: list[str]) -> bytes:
-    compiler = shutil.which("cc") or shutil.which("gcc")
-    if compiler is None:
+    if (compiler := _compiler()) is None:
         raise OSError("its products for a CPU need a C compiler, and neither cc nor gcc is on PATH")
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, "product.so")

@@ -32,6 +32,8 @@ class Format(ABC):
     """Kinds of random layer. `build`, `check` and `bench` know those without a colon by name."""
     ACTIVATIONS: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.bfloat16)
     """The dtypes that its kernels take, the usual one first."""
+    HAS_C_DECODER: ClassVar[bool] = False
+    """Whether a CPU multiplies by it through `cpu.c`, and so needs no dense copy to be fast."""
 
     @classmethod
     @abstractmethod

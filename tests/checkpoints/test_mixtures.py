@@ -42,7 +42,7 @@ def test_saving_gives_the_makers_tensors_back(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["deepseek-w4a16", "gptoss-mxfp4"])
-def test_the_other_door_and_expanding(name, may_register):
+def test_the_other_door_and_expanding(name, may_register, monkeypatch):
     expected = load_file(made.DATA / name / "expected" / "expected.safetensors")
     cute_lowbit.register()
     model, twin = (
@@ -50,6 +50,9 @@ def test_the_other_door_and_expanding(name, may_register):
     )
     assert isinstance(model.model.layers[1].mlp.experts, Experts)
     count = model.num_parameters()
+    monkeypatch.setattr(expansion.cpu, "is_available", lambda: True)
+    assert not expansion.expand_if_small(twin, 2**30)
+    monkeypatch.setattr(expansion.cpu, "is_available", lambda: False)
     assert expansion.expand_if_small(twin, 2**30)
     for dense in (model.dequantize(), twin):
         assert type(dense.model.layers[1].mlp.experts).__module__.startswith("transformers.")

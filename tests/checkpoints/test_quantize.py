@@ -118,12 +118,13 @@ def test_the_command(tmp_path, capsys):
         (["--activations", "fp4"], 2**31, False),
     ],
 )
-def test_on_a_cpu_the_command_expands_a_small_model_and_says_so(
+def test_without_a_c_product_the_command_expands_a_small_model_and_says_so(
     tmp_path, capsys, monkeypatch, options, limit, expands
 ):
     saved_dense(tmp_path)
     made.add_tokenizer(tmp_path)
     given = []
+    monkeypatch.setattr(answer.expansion.cpu, "is_available", lambda: False)
     monkeypatch.setattr(answer, "_MOST_EXPANDED_BYTES", limit)
     monkeypatch.setattr(answer._Answer, "give", lambda self: given.append(self.model))
     cli.main(["generate", str(tmp_path), "--quantize", "mxfp4", "--prompt", "a", "--device", "cpu", *options])

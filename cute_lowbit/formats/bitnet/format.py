@@ -41,6 +41,7 @@ class BitNet(Format):
     """Even bf16 input, as some checkpoints were trained to."""
 
     OPERANDS = ("weights", "scales", "bias")
+    HAS_C_DECODER = True
     SAMPLES = ("bitnet",)
     ACTIVATIONS = checks.FLOATS
 

@@ -46,6 +46,7 @@ class Gptq(Format):
     g_idx_is_blank: bool
 
     OPERANDS = ("weights", "x_map", "bias")
+    HAS_C_DECODER = True
     SAMPLES = tuple(
         name + variant
         for name in _SAMPLE_BITS
