@@ -111,6 +111,6 @@ def encoding(codebook: str, bits: float, operand: torch.dtype, target: str) -> E
     streamed = plain._replace(
         decoder=f"{__package__}.decoder.TensorByteSums",
         decode_cost=plain.decode_cost - 4,  # Two MMAs, at two slots each, for eight dot products.
-        extra_registers=20,
+        extra_registers=36 if target == "sm_80" else 20,
     )
     return plain._replace(streamed=streamed)

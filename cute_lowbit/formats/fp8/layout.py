@@ -23,6 +23,7 @@ def encoding(by_block: bool, operand: torch.dtype, sm: int) -> Encoding:
         operand,
         WEIGHT_BYTES + SCALE_BYTES * by_block,
         (4 if converts else 16) + 20 * by_block,
+        extra_registers=8,
         scales_features=not by_block,
     )
 

@@ -78,8 +78,8 @@ class Epilogue:
         self.row_threads = self.columns // self.width
         self.team_rows = threads // self.row_threads
         self.pass_rows = self.team_rows * teams
-        # Later rounds' sums are still in registers, which leaves room for fewer tokens at a time.
-        unrolls = (4, 2) if round_tokens == tokens else (2,)
+        # Later rounds' sums, or many teams' parts, leave registers for fewer tokens at a time.
+        unrolls = (4, 2) if round_tokens == tokens and teams < 4 else (2,)
         self.unroll = next((n for n in unrolls if round_tokens % (n * self.pass_rows) == 0), 1)
         self.takes_one_pass = tokens <= self.unroll * self.pass_rows
 

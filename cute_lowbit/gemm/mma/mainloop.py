@@ -116,7 +116,7 @@ def streaming_tile(
     size = rows * units * encoding.unit_bytes
     rows = ceil_div(rows, ceil_div(rows, _MOST_ROWS))
     rows += pairs * (rows % 2)
-    even = _even_warps(encoding, rows, units, tokens)
+    even = _even_warps(encoding, rows + rows % 2 * (rows > 8), units, tokens)
     if even and even.shared_bytes(encoding) <= device.shared_bytes:
         return even
     for blocks in (2, 1):

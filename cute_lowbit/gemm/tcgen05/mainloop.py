@@ -103,14 +103,15 @@ def _laps(device: Device, spec: GemmSpec) -> bool:
 def fitted(device: Device, spec: GemmSpec, tokens: int, split_k: int = 1, abreast: int = 1) -> Tcgen05Tile:
     """The widest tile up to `tokens` that has room for enough stages."""
     encoding, widens = spec.encoding, _widens(device, spec.encoding)
-    decoders, depths = _decoding(encoding, tokens * (2 if widens else encoding.operand.itemsize))
+    decoders, depths = _decoding(encoding, tokens * (2 if widens else encoding.operand.itemsize), split_k)
     lap_units = widen.EXACT_K // UNIT_K if _laps(device, spec) else 0
     tiles = [
         Tcgen05Tile(tokens, decoders, depth, stages, split_k, abreast, widens, lap_units // depth)
         for depth in depths
         for stages in range(_MOST_STAGES, 0, -1)
     ]
-    for tile in tiles:
+    # On Thor, a schedule does not fit in the registers of half an SM.
+    for tile in tiles if split_k > 1 or device.target != "sm_110a" else ():
         fills_the_pipe = tile.stages * tile.weight_bytes(encoding) >= _ENOUGH_WEIGHT_BYTES
         if fills_the_pipe and tile.blocks_per_sm(encoding) == 2:
             return tile
@@ -120,10 +121,11 @@ def fitted(device: Device, spec: GemmSpec, tokens: int, split_k: int = 1, abreas
     return tile
 
 
-def _decoding(encoding: Encoding, column_bytes: int) -> tuple[int, tuple[int, ...]]:
+def _decoding(encoding: Encoding, column_bytes: int, split_k: int) -> tuple[int, tuple[int, ...]]:
     """Warpgroups that decode, and the depths to try, for tokens that take so many bytes for each input."""
     if encoding.decode_cost < COSTLY_DECODE:
         # A unit that is decoded and multiplied quickly is not worth barriers of its own.
         return 2, (2, 1) if column_bytes <= 128 else (1,)
-    # More warps hide a table's latency, but the costliest decoders would spill with fewer registers.
-    return (4, (2,)) if column_bytes <= 128 and encoding.decode_cost < 2 * COSTLY_DECODE else (2, (1,))
+    # More warps hide a table's latency, but leave too few registers for a schedule or the costliest decoders.
+    has_registers = split_k > 1 and encoding.decode_cost < 2 * COSTLY_DECODE
+    return (4, (2,)) if column_bytes <= 128 and has_registers else (2, (1,))

@@ -89,7 +89,7 @@ class WgmmaTile(NamedTuple):
 
     def registers_needed(self, encoding: Encoding) -> int:
         """By a consumer thread: for sums, fragments and the decoder, and for the epilogue."""
-        return self.row_tiles * (self.tokens // 2 + 14 + encoding.extra_registers) + 48
+        return self.row_tiles * (self.tokens // 2 + 20 + encoding.extra_registers) + 42
 
     def most_registers(self) -> int:
         """What a consumer thread can have once a whole warpgroup of producers has given up theirs."""
