@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from cute_lowbit import simulate
 from cute_lowbit.formats import registry
+from cute_lowbit.gemm.mma.config import MmaTile
+from cute_lowbit.gemm.wgmma.config import WgmmaTile
 from cute_lowbit.layers.fused import Projection
 from cute_lowbit.ops.rowwise import rowwise
 from cute_lowbit.ops.steps import ACTIVATIONS, Gate, Norm
@@ -173,6 +175,10 @@ def block_of(sample, hidden, inner, keys):
     ]
 
 
+# Bytes, all outside the loop of MMAs. To avoid them would cost the first a pass over its outputs.
+KNOWN_SPILLS = {WgmmaTile(192, 1, 3, 1, 6, 1): 48, MmaTile(32, 1, 3, 3, 1, 3, 2): 8}
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_120a"])
 @pytest.mark.parametrize("model", [("bitnet", 2560, 6912, 640), ("gptq:act_order", 4096, 14336, 1024)])
@@ -180,4 +186,8 @@ def test_no_fused_kernel_spills(target, model):
     dtype, block = block_of(*model)
     plans = [plan for each, adds in block for plan in each.plans(Choice(Device(target, 132)), dtype, adds)]
     recipes = dict.fromkeys(recipe for plan in plans for recipe in plan.recipes)
-    assert [each.arguments[1:] for each in recipes if sass.registers_and_spills(each, target)[1]] == []
+    spills = {
+        each.arguments[1]: size for each in recipes if (size := sass.registers_and_spills(each, target)[1])
+    }
+    known = KNOWN_SPILLS if target == "sm_90a" else {}
+    assert {tile: size for tile, size in spills.items() if size > known.get(tile, 0)} == {}

@@ -16,7 +16,7 @@ from cute_lowbit.runtime.hardware import shared_room
 _SHAPES = [
     *product(range(32, 129, 16), [1], [1], [1]),
     *product(range(32, 257, 16), [1], (2, 3, 4), [1]),
-    *product(range(80, 145, 16), [2], [2], [1]),
+    *product(range(80, 129, 16), [2], [2], [1]),
     *product((32, 48, 64, 80, 96, 128), [1], (1, 2), (2, 3, 4)),
     *product((160, 192), [1], [2], (2, 3)),
     *product((32, 64), [1], [1], [8]),
