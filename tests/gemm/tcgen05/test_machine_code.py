@@ -8,7 +8,7 @@ from tests.gemm.tcgen05.cases import BITNET, FORMATS, GPTQ, WIDE_BITNET
 from tests.gemm.tcgen05.machine_code import figures
 from tests.support import sass
 
-# docs/blackwell.md derives these budgets.
+# docs/blackwell-counts.md derives these budgets.
 BYTES_IN_FLIGHT = 26 * 1100
 [NVFP4] = [form for form in FORMATS if form.name == "nvfp4"]
 
