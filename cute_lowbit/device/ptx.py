@@ -194,6 +194,17 @@ def select(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
     return compute("selp.b32", type(chosen), chosen, type(chosen)(otherwise), Boolean(condition))
 
 
+def either(condition: Boolean, first: Any, second: Any) -> Int32:
+    """As `select`, for integers, in a form that the compiler can see through."""
+    return Int32(cutlass.select_(condition, Int32(first), Int32(second)))
+
+
+def even_share(count: Int32, parts: Int32, part: Int32) -> tuple[Int32, Int32]:
+    """Where a part starts, and its size."""
+    share, spare = divide(count, parts)
+    return part * share + cutlass.min(part, spare), share + Int32(part < spare)
+
+
 def larger(first: Float32, second: Float32) -> Float32:
     """It passes over a NaN."""
     return compute("max.f32", Float32, first, second)

@@ -125,11 +125,7 @@ class Expand:
         for index, row in enumerate(inputs):
             target = given.out + 2 * (Int64(row) * Int64(given.n) + Int64(feature))
             for start in range(0, self.tiles * UNIT_ROWS, 32):
-                words = _load_turned(source + (_staged(start) + index * self.tiles * WIDEST))
+                words = ptx.load_matrices(
+                    source + (_staged(start) + index * self.tiles * WIDEST), transposed=True
+                )
                 ptx.store("global", target + 2 * start, words, when=(row >= 0) & (feature + start < given.n))
-
-
-def _load_turned(address: Int32) -> list[Int32]:
-    """As `ptx.load_matrices`, with each matrix transposed."""
-    opcode = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
-    return ptx.emit(f"{opcode} {ptx.registers(0, 4)}, [$4]", [Int32] * 4, address)

@@ -10,7 +10,7 @@ from cute_lowbit.layers import experts_plan, experts_weights, sharding
 from cute_lowbit.layers.experts_gradient import Mix
 from cute_lowbit.layers.experts_weights import ROLES
 from cute_lowbit.layers.format import PackedWeights
-from cute_lowbit.layers.linear import PackedLinear, autocast
+from cute_lowbit.layers.linear import PackedLinear, alike, autocast
 from cute_lowbit.ops.steps import ACTIVATIONS, Gate
 from cute_lowbit.runtime.devices import check_backend
 from cute_lowbit.runtime.plan import Choice, Plan
@@ -118,11 +118,7 @@ class Experts(torch.nn.Module):
             self._names = tuple(f"_{name}" for name in mixture.names)
             for name, new in zip(self._names, tensors, strict=True):
                 kept: Any = old.get(name)
-                fits = kept is not None and (kept.shape, kept.dtype, kept.device) == (
-                    new.shape,
-                    new.dtype,
-                    new.device,
-                )
+                fits = kept is not None and alike(kept, new)
                 self.register_buffer(name, kept.copy_(new) if fits else new, persistent=False)
         self.num_experts, self.hidden_size, self.intermediate_size = (
             mixture.count,

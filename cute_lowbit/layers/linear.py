@@ -110,7 +110,7 @@ class PackedLinear(torch.nn.Linear):
         with torch.inference_mode(False), torch.no_grad():  # Inference tensors don't count their writes.
             for name, new in weights.tensors.items():
                 old = self._buffers.get(f"_{name}")
-                if old is not None and new is not None and _alike(old, new) and not old.is_inference():
+                if old is not None and new is not None and alike(old, new) and not old.is_inference():
                     old.copy_(new)
                 else:
                     held = None if new is None else new.clone() if new.is_inference() else new.detach()
@@ -207,5 +207,5 @@ def autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(x.device.type)) if is_on else x
 
 
-def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+def alike(first: torch.Tensor, second: torch.Tensor) -> bool:
     return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)

@@ -35,7 +35,7 @@ def _gated(gate: Gate, value: Float32, up: Float32) -> Float32:
 
 
 def _sigmoid(value: Float32, slope: Any) -> Float32:
-    return ptx.compute("rcp.approx.ftz.f32", Float32, 1 + ptx.exp2(value * (slope * -math.log2(math.e))))
+    return ptx.reciprocal(1 + ptx.exp2(value * (slope * -math.log2(math.e))))
 
 
 def _at_least(value: Float32, bound: float) -> Float32:

@@ -75,7 +75,9 @@ class Head:
     def _place(self, arguments: HeadArguments) -> _Warp:
         thread, tile = Int32(cute.arch.thread_idx()[0]), self.tile
         index = Int32(cute.arch.make_warp_uniform(thread >> 5))
-        share = _even_share(arguments.vocabulary, arguments.contest.blocks, Int32(cute.arch.block_idx()[0]))
+        share = ptx.even_share(
+            arguments.vocabulary, arguments.contest.blocks, Int32(cute.arch.block_idx()[0])
+        )
         runs = ptx.quotient(2 * arguments.k - 1, tile.run_bytes) + 1
         return _Warp(index, thread & 31, self._ring(index), *share, runs)
 
@@ -87,7 +89,9 @@ class Head:
 
     def _rows(self, arguments: HeadArguments, warp: _Warp, turn: Int32) -> tuple[Int32, Int32]:
         """A warp's first row in a pass, counted from the block's, and how many it has."""
-        return _even_share(warp.rows, arguments.passes * self.tile.warps, turn * self.tile.warps + warp.index)
+        return ptx.even_share(
+            warp.rows, arguments.passes * self.tile.warps, turn * self.tile.warps + warp.index
+        )
 
     # The weights
 
@@ -226,9 +230,3 @@ class Head:
         for group in range(self.groups):
             pair = best[2 * group : 2 * group + 2]
             ptx.store("shared", warp.ring + 32 * group + 8 * warp.lane, pair, when=warp.lane < 4)
-
-
-def _even_share(count: Int32, parts: Int32, part: Int32) -> tuple[Int32, Int32]:
-    """Where a part starts, and its size."""
-    share, spare = ptx.divide(count, parts)
-    return part * share + cutlass.min(part, spare), share + Int32(part < spare)

@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cute_lowbit.device import dtypes, pdl, ptx
 from cute_lowbit.device.dtypes import PIECE_BYTES
 from cute_lowbit.ops.routing import CombineArguments
-from cute_lowbit.ops.routing_sort_kernel import choose, key_of
+from cute_lowbit.ops.routing_sort_kernel import key_of
 from cute_lowbit.runtime.hardware import ceil_div
 
 _SLOTS_IN_FLIGHT = 8
@@ -69,14 +69,16 @@ class Combine:
         if self.is_sorted:
             place = ptx.load("global", arguments.places + Int64(route) * 4, when=route < end)[0]
         else:
-            place = choose(key_of(arguments.ids, route) < arguments.ids.experts, route, -1)
-        place = choose(route < end, place, -1)
+            place = ptx.either(key_of(arguments.ids, route) < arguments.ids.experts, route, -1)
+        place = ptx.either(route < end, place, -1)
         places = [cute.arch.shuffle_sync(place, i) for i in slots]
         if self.is_sorted:
             rows = [load(each, each >= 0) for each in places]
-        share = choose(place >= 0, wide | ptx.bitcast(dtypes.to_floats(self.dtype, [narrow])[0], Int32), 0)
+        share = ptx.either(
+            place >= 0, wide | ptx.bitcast(dtypes.to_floats(self.dtype, [narrow])[0], Int32), 0
+        )
         for i, words in enumerate(rows):
-            kept = words if self.is_sorted else [choose(places[i] >= 0, word, 0) for word in words]
+            kept = words if self.is_sorted else [ptx.either(places[i] >= 0, word, 0) for word in words]
             weight = ptx.bitcast(cute.arch.shuffle_sync(share, i), Float32)
             products = (
                 ptx.compute("mul.rn.f32", Float32, v, weight) for v in dtypes.to_floats(self.dtype, kept)

@@ -13,7 +13,7 @@ from cute_lowbit.device.dtypes import PIECE_BYTES
 from cute_lowbit.ops.gather_kernel import pick, piece_inputs
 from cute_lowbit.ops.quantize_kernel import Quantiser
 from cute_lowbit.ops.routing import MOST_RANKED_ROUTES, SUMS_BYTES, DispatchArguments
-from cute_lowbit.ops.routing_sort_kernel import choose, key_of, record, warp_sum, write_tiles
+from cute_lowbit.ops.routing_sort_kernel import key_of, record, warp_sum, write_tiles
 from cute_lowbit.runtime.hardware import WARP
 
 _THREADS = 256
@@ -34,7 +34,7 @@ class Dispatch:
 
     @cute.jit
     def __call__(self, arguments: DispatchArguments, stream: CUstream) -> None:
-        tables = choose(arguments.tiles != 0, 1, 0)
+        tables = ptx.either(arguments.tiles != 0, 1, 0)
         grid = [tables + arguments.ids.routes // arguments.block_routes]
         pdl.launch(
             self.kernel(arguments, tables), arguments.pdl, stream, grid, _THREADS, arguments.shared_bytes
@@ -63,7 +63,10 @@ class Dispatch:
                 start = Int32(0)
                 for route in cutlass.range(0, ids.routes, 16, unroll=1):
                     start += sum(
-                        [choose(key < expert, 1, 0) for key in memory.read("shared", keys + 4 * route, 64)]
+                        [
+                            ptx.either(key < expert, 1, 0)
+                            for key in memory.read("shared", keys + 4 * route, 64)
+                        ]
                     )
                 ptx.store("shared", starts + 4 * expert, [start])
         else:
@@ -109,7 +112,7 @@ class Dispatch:
 
     def _place(self, arguments: DispatchArguments, route: Int32) -> Int32:
         is_given = (arguments.places != 0) & (arguments.ranks == 0)
-        return choose(
+        return ptx.either(
             is_given, ptx.load("global", arguments.places + Int64(route) * 4, when=is_given)[0], route
         )
 
@@ -117,7 +120,8 @@ class Dispatch:
         """A route's row is the count of those that sort before it."""
         keys = enumerate(self._keys(arguments, thread))
         before = sum(
-            choose(key < expert + choose(thread + i * _THREADS < route, 1, 0), 1, 0) for i, key in keys
+            ptx.either(key < expert + ptx.either(thread + i * _THREADS < route, 1, 0), 1, 0)
+            for i, key in keys
         )
         place = sum(reduce.of_each_warp(warp_sum(before), thread, _THREADS))
         record(arguments, route, expert, place, thread == 0)

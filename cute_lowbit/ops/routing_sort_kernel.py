@@ -15,17 +15,13 @@ from cute_lowbit.runtime.hardware import WARP, ceil_div
 _LOADS_IN_FLIGHT = 8
 
 
-def choose(condition: Boolean, first: Int32 | int, second: Int32 | int) -> Int32:
-    return Int32(cutlass.select_(condition, Int32(first), Int32(second)))
-
-
 def key_of(ids: Ids, route: Int32) -> Int32:
     """The route's expert. Dropped routes sort after all experts, and those past the last one after them."""
     address, exists = ids.values + Int64(route) * Int64(ids.itemsize), route < ids.routes
     low = ptx.load("global", address, when=exists)[0]
     high = ptx.load("global", address + 4, when=exists & (ids.itemsize == 8))[0]
     is_kept = (high == 0) & (Uint32(low) < Uint32(ids.experts))
-    return choose(exists, choose(is_kept, low, ids.experts), ids.experts + 1)
+    return ptx.either(exists, ptx.either(is_kept, low, ids.experts), ids.experts + 1)
 
 
 def warp_sum(value: Int32) -> Int32:
@@ -44,7 +40,7 @@ def write_tiles(tiles: Int64, tile_rows: Int32, starts: Int32, experts: Int32, l
         through = count
         for step in cutlass.range_constexpr(WARP.bit_length() - 1):
             earlier = ptx.emit(f"shfl.sync.up.b32 $0, $1, {1 << step}, 0, 0xffffffff", [Int32], through)[0]
-            through += choose(lane >= 1 << step, earlier, 0)
+            through += ptx.either(lane >= 1 << step, earlier, 0)
         entry = tiles + Int64(1 + used + through - count) * 16
         used += warp_sum(count)
         for tile in cutlass.range(count, unroll=1):
@@ -92,8 +88,8 @@ class Sort:
         before, equal = Int32(0), Int32(0)
         for first in cutlass.range(begin, end, WARP * _LOADS_IN_FLIGHT, unroll=1):
             keys = self._keys(own, first + lane)
-            before += sum([choose(key < expert, 1, 0) for key in keys])
-            equal += sum([choose(key == expert, 1, 0) for key in keys])
+            before += sum([ptx.either(key < expert, 1, 0) for key in keys])
+            equal += sum([ptx.either(key == expert, 1, 0) for key in keys])
         start = self._sum_of_warps(warp_sum(before), thread, Int32(WARP))
         cute.arch.sync_threads()
         row = start + self._sum_of_warps(warp_sum(equal), thread, warp)
@@ -129,6 +125,6 @@ class Sort:
 
 
 def record(arguments: Any, route: Int32, key: Int32, row: Int32, when: Boolean) -> None:
-    place = choose(key < arguments.ids.experts, row, -1)
+    place = ptx.either(key < arguments.ids.experts, row, -1)
     ptx.store("global", arguments.places + Int64(route) * 4, [place], when=when)
     ptx.store("global", arguments.row_experts + Int64(row) * 4, [key], when=when)

@@ -91,8 +91,8 @@ class RowSource:
         values = [dtypes.to_floats(self.dtype, words) for words in pieces]
         squares = reduce.sum_over_lanes(sum(x * x for piece in values for x in piece), WARP)
         mean = sum(reduce.of_each_warp(squares, share.thread, self.threads, scratch))
-        mean *= ptx.compute("rcp.approx.ftz.f32", Float32, Float32(share.width))
-        factor = ptx.compute("rsqrt.approx.f32", Float32, mean + source.eps)
+        mean *= ptx.reciprocal(Float32(share.width))
+        factor = ptx.rsqrt(mean + source.eps)
 
         def scaled(piece: list[Float32], gains: list[Int32]) -> list[Float32]:
             pairs = zip(piece, dtypes.to_floats(self.dtype, gains), strict=True)

@@ -156,8 +156,8 @@ class RegisterEpilogue:
             ptx.store_matrices_transposed(address, words)
             return
         for index, word in enumerate(words):
-            moved = ptx.emit("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1", [Int32], word)
-            ptx.store("shared", address + (index // 2 * 8 * self.pitch + index % 2 * 16), moved)
+            moved = ptx.transpose(word)
+            ptx.store("shared", address + (index // 2 * 8 * self.pitch + index % 2 * 16), [moved])
 
     def _divisors(self, patch: Patch, token: Int32 | int) -> list[Float32]:
         """Divisor and reciprocal of this lane's two tokens among eight."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Int32
 
 from cute_lowbit.device import ptx
 from cute_lowbit.gemm.spec import Problem, Schedule
@@ -26,10 +26,6 @@ class Work(NamedTuple):
     """The tile's index in the tail, or -1 if it is not cut."""
     piece: Int32
     group: Int32
-
-
-def _either(condition: Boolean, first: Any, second: Any) -> Int32:
-    return Int32(cutlass.select_(condition, Int32(first), Int32(second)))
 
 
 def pieces(schedule: Schedule) -> Int32:
@@ -68,8 +64,8 @@ class TileScheduler:
             return 1
         busy = schedule.parts * schedule.tail
         spare, spares = self.worker() - busy, cutlass.max(schedule.workers - busy, 1)
-        rests = _either(pieces(schedule) > schedule.parts, schedule.tail - spare + spares - 1, 0)
-        return schedule.whole_waves + _either(spare < 0, 1, ptx.quotient(rests, spares))
+        rests = ptx.either(pieces(schedule) > schedule.parts, schedule.tail - spare + spares - 1, 0)
+        return schedule.whole_waves + ptx.either(spare < 0, 1, ptx.quotient(rests, spares))
 
     def work(self, problem: Problem, schedule: Schedule, turn: Int32 | int) -> Work:
         worker, split = self.worker(), self.tile.split_k
@@ -79,13 +75,15 @@ class TileScheduler:
         busy, extra_turns = schedule.parts * schedule.tail, turn - schedule.whole_waves
         in_tail, is_spare = extra_turns >= 0, worker >= busy
         piece, place = ptx.divide(worker, schedule.tail)
-        piece = _either(in_tail, cutlass.min(piece, schedule.parts), 0)
-        place = _either(is_spare, worker - busy + extra_turns * (schedule.workers - busy), place)
-        index = cutlass.min(turn, schedule.whole_waves) * schedule.workers + _either(in_tail, place, worker)
+        piece = ptx.either(in_tail, cutlass.min(piece, schedule.parts), 0)
+        place = ptx.either(is_spare, worker - busy + extra_turns * (schedule.workers - busy), place)
+        index = cutlass.min(turn, schedule.whole_waves) * schedule.workers + ptx.either(
+            in_tail, place, worker
+        )
         first = piece * schedule.part_stages
         end = cutlass.min(first + schedule.part_stages, schedule.k_stages)
-        end = _either(in_tail & ~is_spare, end, schedule.k_stages)
-        place = _either(end - first < schedule.k_stages, place, -1)
+        end = ptx.either(in_tail & ~is_spare, end, schedule.k_stages)
+        place = ptx.either(end - first < schedule.k_stages, place, -1)
         return Work(*self._tile(problem, schedule, index), first, end, place, piece, Int32(0))
 
     def in_bands(self, schedule: Schedule, index: Int32) -> tuple[Int32, Int32]:
@@ -99,7 +97,7 @@ class TileScheduler:
         token, end = (
             cutlass.min(i * self.tile.tokens, schedule.last_start) for i in (token_block, token_block + 1)
         )
-        end = _either(token_block + 1 < schedule.token_blocks, end, problem.m)
+        end = ptx.either(token_block + 1 < schedule.token_blocks, end, problem.m)
         feature = row_block * self.tile.features
         if self.abreast > 1:
             feature += self.rank() * (self.tile.features // self.abreast)

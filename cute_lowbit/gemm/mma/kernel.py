@@ -124,8 +124,7 @@ class MmaGemm(Gemm):
     def _share(self, problem: Problem, schedule: Schedule, row_block: Int32) -> tuple[Int32, Int32]:
         """The block's first tile of 16 features, and their count. A gate's tile stays with its up's."""
         pairs = int(self.fusion.gate is not None)
-        share, spare = ptx.divide(problem.n >> 4 + pairs, schedule.row_blocks)
-        first, count = row_block * share + cutlass.min(row_block, spare), share + Int32(row_block < spare)
+        first, count = ptx.even_share(problem.n >> 4 + pairs, schedule.row_blocks, row_block)
         return first << pairs, count << pairs
 
     def _take_x(self, problem: Problem, warp: _Warp) -> _Warp:
