@@ -19,6 +19,7 @@ import torch
 import transformers
 
 from cute_lowbit import BitLinear, Experts, FP4Linear, GPTQLinear
+from cute_lowbit.checkpoints.plans import choice_for, warm_up_model
 from cute_lowbit.checkpoints.quantizer import Quantizer, StoredConfig
 from cute_lowbit.formats.bitnet.format import BitNet
 from cute_lowbit.generation.blocks import Mlp
@@ -67,7 +68,8 @@ def _int4(n: int, k: int, device: str, act_order: bool = False) -> torch.nn.Modu
     order = torch.randperm(k, generator=torch.Generator().manual_seed(k)) if act_order else torch.arange(k)
     qweight = torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32, device=device)
     qzeros = torch.full((k // _GROUP, n // 8), 0x77777777, dtype=torch.int32, device=device)
-    scales = ((torch.rand(k // _GROUP, n, device=device) + 0.5) / (16 * k**0.5)).half()
+    # With one sign, the codes' mean would build up until all tokens went to the same experts.
+    scales = (torch.randn(k // _GROUP, n, device=device) / (16 * k**0.5)).half()
     config = {"bits": 4, "group_size": _GROUP, "sym": True, "desc_act": act_order}
     return GPTQLinear(qweight, qzeros, scales, (order // _GROUP).to(device), config=config)
 
@@ -144,7 +146,8 @@ def build(model: Model, low_bit: bool, device: str, **overrides: Any) -> Any:
         made.set_submodule(name, torch.nn.Identity())
     made.to_empty(device=device).requires_grad_(False).tie_weights()
     for name, parameter in made.named_parameters():
-        parameter.normal_(std=0.02).add_(name.endswith("norm.weight"))
+        stays_apart = model.expert and "embed" in name  # So that tokens differ in their routes.
+        parameter.normal_(std=1.0 if stays_apart else 0.02).add_(name.endswith("norm.weight"))
     made.model.rotary_emb = type(made.model.rotary_emb)(config).to(device)
     for name, make in makers.items():
         made.set_submodule(name, make())
@@ -212,7 +215,8 @@ def _projection_seconds(model: Any) -> float:
 
 def measure(model: Model, low_bit: bool, device: str, sizes: Sizes, **overrides: Any) -> dict[str, float]:
     made, row = build(model, low_bit, device, **overrides), {}
-    if device == "cuda":
+    if choice := choice_for(made.device, "auto"):
+        warm_up_model(made, choice, only_generates=True)
         torch.cuda.reset_peak_memory_stats()
     row["prefill_ms"] = 1000 * _seconds(made, 1, sizes.prefill, 0)[0]
     if device == "cuda":

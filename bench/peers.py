@@ -3,7 +3,7 @@
 from functools import partial
 
 from bench import humming_experts, humming_peer, torch_peers, vllm_peers
-from cute_lowbit.measure import bitnet, experts, fp4, gptq, qtip
+from cute_lowbit.measure import bitnet, exl3, experts, fp4, gptq, qtip
 from cute_lowbit.measure.cases import Builder, Problem
 from cute_lowbit.measure.worker import Plan, Rivals
 
@@ -16,6 +16,7 @@ _TORCH_PEERS: dict[type[Problem], dict] = {
     gptq.ActOrder: {"cublas": torch_peers.fp16_matmul},
     gptq.OtherWidth: {"cublas": torch_peers.fp16_matmul},
     qtip.Trellis: {"cublas": torch_peers.fp16_matmul},
+    exl3.Layer: {"cublas": torch_peers.fp16_matmul},
     qtip.Layer: {"cublas": torch_peers.fp16_matmul},
     **{each: {"cublas": torch_peers.bf16_dense} for each in (fp4.Nvfp4, fp4.Mxfp4, fp4.Fp8, fp4.BlockFp8)},
 }

@@ -178,7 +178,7 @@ def test_the_command_stores_and_prints_the_winners(simulated, capsys):
     assert cli.main(["tune", "--shapes", "64x256"]) == 0
     printed = capsys.readouterr().out
     assert "BitNet 64x256 in bfloat16: 1.25x" in printed
-    assert printed.count(" 10.0 | mma(") == printed.count(" 8.0 | 1.25x |") == 2
+    assert " ".join(printed.split()).count(" 10.0 | mma(") == printed.count(" 8.0 | 1.25x |") == 2
     others = {repr(tile) for tile in select.candidates(A100, "auto", SPEC)}
     with tuning.ignored():
         others -= {repr(select.choose(A100, "auto", SPEC, m)) for m in (1, 16)}

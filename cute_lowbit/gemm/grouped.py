@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 from cute_lowbit.gemm import first_use, select
 from cute_lowbit.gemm.arguments import Matrix, Routed, Sorted
+from cute_lowbit.gemm.cost import overlapped
 from cute_lowbit.gemm.mma.mainloop import sorted_tile, streaming_tile
 from cute_lowbit.gemm.plan import on_tile
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, GemmSpec
@@ -14,12 +16,19 @@ from cute_lowbit.ops.steps import Gate, Source
 from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, Proviso
 
-__all__ = ["Routed", "Sorted", "grouped_product", "tile_tokens"]
+__all__ = ["Routed", "Sorted", "grouped_product", "menu", "tile_tokens"]
 
-# Each serves at least a doubling of the routes. Beyond the last, ragged tiles waste more than wide ones gain.
-_TOKENS = (8, 16, 32, 64, 128)
+_STREAMED, _PERSISTENT = (8, STREAMED_TOKENS), (32, 48, 64, 80, 96, 128, 144, 192)
 # An expert's share of random routes varies by its square root, and a second tile reads its weights again.
 _DEVIATIONS = 1.5
+# Reading a tile's weights takes as long as multiplying them by so many tokens.
+_READ_TOKENS = 70
+
+
+class Rows(NamedTuple):
+    """Stands for a tile in a plan's menu: each product then takes its own of that size."""
+
+    tokens: int
 
 
 def tile_tokens(
@@ -31,13 +40,32 @@ def tile_tokens(
     streams = choice.backend in ("auto", select.BASELINE)
     if streams and routes == fan_out:
         return 1
-    specs, share = [_spec(matrix, experts) for matrix in matrices], routes / experts
-    sizes = [
-        size
-        for size in _TOKENS
-        if (streams if size <= STREAMED_TOKENS else all(_persistent(choice, spec, size) for spec in specs))
-    ]
-    return next((size for size in sizes if size >= share + _DEVIATIONS * math.sqrt(share)), sizes[-1])
+    share = routes / experts
+    streamed = [size for size in _STREAMED if streams and size >= share + _DEVIATIONS * math.sqrt(share)]
+    if streamed:
+        return streamed[0]
+    sizes = _sizes(choice, [_spec(matrix, experts) for matrix in matrices])
+    return min(
+        sizes,
+        key=lambda size: _tiles_for(share, size) * overlapped(size, _READ_TOKENS),
+        default=_STREAMED[-1],
+    )
+
+
+def menu(choice: Choice, matrices: Sequence[Matrix], experts: int) -> tuple[Rows, ...]:
+    """The sizes that doubling the routes may skip."""
+    return tuple(map(Rows, _sizes(choice, [_spec(matrix, experts) for matrix in matrices])))
+
+
+def _sizes(choice: Choice, specs: Sequence[GemmSpec]) -> list[int]:
+    return [size for size in _PERSISTENT if all(_persistent(choice, spec, size) for spec in specs)]
+
+
+def _tiles_for(share: float, size: int) -> float:
+    """That an expert takes on average."""
+    routes = NormalDist(share, math.sqrt(share))
+    surely, at_most = (max(int(share + reach * routes.stdev) // size, 0) for reach in (-4, 4))
+    return 1 + surely + sum(1 - routes.cdf(full * size + 0.5) for full in range(surely + 1, at_most + 1))
 
 
 def grouped_product(
@@ -60,7 +88,7 @@ def grouped_product(
         x, out, source=Source(), gate=gate, groups=groups, weights_static=follows_product
     )
     operands = operands if token_scales is None else operands.with_codes(x, token_scales)
-    if choice.tile:
+    if choice.tile and not isinstance(choice.tile, Rows):
         tile = choice.tile
     elif groups.tokens > STREAMED_TOKENS:
         tile = _persistent(choice, spec, groups.tokens)
@@ -71,7 +99,7 @@ def grouped_product(
         tile = streaming_tile(device, spec.encoding, rows, spec.k, 1, pairs=gate is not None)
     plan = on_tile(choice, tile, spec, operands)
     # As for a dense product, at any M.
-    widest = _persistent(choice, spec, _TOKENS[-1]) or _persistent(choice, spec, 2 * STREAMED_TOKENS)
+    widest = _persistent(choice, spec, max(_sizes(choice, [spec]), default=_PERSISTENT[0]))
     if choice.backend == "auto" and choice.tile is None and not select.mainloop_of(widest).is_proven:
         holds = first_use.GroupedCheck(
             device, spec, [widest], matrix.sample, gate if out.itemsize == 2 else None

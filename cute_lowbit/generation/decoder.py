@@ -96,7 +96,9 @@ class Decoder:
         starts: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         """The last token's logits, and their argmax if the head gives it. No `position` means a prompt."""
-        x = self._embed(ids)
+        # For up to 16 tokens PyTorch's embedding takes them one after another, which indexing doesn't.
+        is_plain = position is not None and type(self._embed) is torch.nn.Embedding
+        x = self._embed.weight[ids] if is_plain else self._embed(ids)
         for block, cache in zip(self.blocks, caches, strict=True):
             x = block.mlp(block.attention(x, cache, tables[block.attention.rotation], position, starts))
         if self._other_head:

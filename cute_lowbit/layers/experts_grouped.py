@@ -1,11 +1,12 @@
 """A layer of experts as kernels: sort and copy, two grouped products, and the sum over each token's slots."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from cute_lowbit.gemm.grouped import Routed, Sorted, grouped_product, tile_tokens
+from cute_lowbit.gemm.grouped import Routed, Sorted, grouped_product, menu, tile_tokens
 from cute_lowbit.layers.experts_weights import GATED, Mixture, Transforming
 from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.ops import routing
@@ -22,7 +23,9 @@ def matrices_of(
     for name, stack in mixture.stacks.items():
         whole = stack.whole
         describe = whole.product_matrix if isinstance(whole, Transforming) else whole and whole.matrix
-        matrices[name] = describe and describe(choice, dtype, mixture.tensors_of(name, tensors))
+        matrices[name] = describe and describe(
+            choice._replace(tile=None), dtype, mixture.tensors_of(name, tensors)
+        )
     return matrices if all(matrices.values()) else {}
 
 
@@ -36,6 +39,7 @@ class Grouped:
         self.matrices = matrices_of(choice, mixture, dtype, tensors)
         self.routes, bare = ids.numel(), [_without_map(each) for each in self.matrices.values()]
         rows = tile_tokens(choice, bare, self.routes, mixture.count, ids.shape[-1])
+        self.menu = menu(choice, bare, mixture.count)
         self.order = None if rows == 1 else routing.new_order(self.routes, mixture.count, rows)
 
     def plan(self, x: Buffer, weights: Buffer, residual: Buffer | None) -> Plan:
@@ -48,7 +52,7 @@ class Grouped:
         if plan.result.shape[-1] % 8:
             plan += resized(plan.result, plan.result.shape[-1] // 8 * 8 + 8)
         plan += routing.combine(plan.result, self.ids, self.mixture.count, weights, self.order, residual)
-        return plan + resized(plan.result, self.mixture.hidden)
+        return replace(plan + resized(plan.result, self.mixture.hidden), menu=self.menu)
 
     def rows_for(self, name: str, x: Buffer, sorts: bool = False) -> Plan:
         """That stack's activations, and any scales of them. Down's are already in the order of the rows."""

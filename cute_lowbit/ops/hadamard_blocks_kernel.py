@@ -43,7 +43,9 @@ class LaneTransform:
 
     def inbound(self, words: list[Int32], scaling: Scaling, lane: Int32) -> list[Int32]:
         pairs = zip(dtypes.to_floats(self.dtype, words), self._factors(scaling), strict=True)
-        return dtypes.to_words(self.dtype, sylvester([x * factor for x, factor in pairs], lane, self.lanes))
+        # With its rounding named, the assembler can't merge a product into the butterflies as it pleases.
+        scaled = [ptx.compute("mul.rn.f32", Float32, *pair) for pair in pairs]
+        return dtypes.to_words(self.dtype, sylvester(scaled, lane, self.lanes))
 
     def outbound(self, words: list[Int32], scaling: Scaling, lane: Int32, bias: Any) -> list[Int32]:
         values = sylvester(dtypes.to_floats(self.dtype, words), lane, self.lanes)

@@ -1,5 +1,6 @@
 """Each tile of tokens meets its own expert, whatever the routing."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -14,7 +15,7 @@ from cute_lowbit.ops import quantize
 from cute_lowbit.ops.steps import Gate
 from cute_lowbit.runtime.devices import Device, device_for
 from cute_lowbit.runtime.operation import operation
-from cute_lowbit.runtime.plan import Choice, buffer, call
+from cute_lowbit.runtime.plan import Choice, buffer, call, every_plan
 from tests.support import sass
 from tests.support.machines import GPU, SIMULATED, crossed, sampled
 
@@ -150,17 +151,23 @@ def plan_of(choice, sample, n, k, experts, routes, fan_out, gate):
         buffer(routes, k, dtype=matrix.encoding.operand),
         buffer(routes, n // 2 if gate else n, dtype=torch.bfloat16),
     )
-    return grouped.grouped_product(choice, matrix, x, out, groups, gate)
+    plan = grouped.grouped_product(choice, matrix, x, out, groups, gate)
+    return replace(plan, menu=grouped.menu(choice, [matrix], experts))
 
 
 def test_tiles_grow_with_an_experts_share_and_a_warm_up_finds_them_all():
     choice = Choice(Device("sm_90a", 132))
 
-    def tile(m):
-        return plan_of(choice, "gptq", 1536, 2048, 128, 8 * m, 8, GATE).recipes[0].arguments[1]
+    def planner(choice, m):
+        return plan_of(choice, "gptq", 1536, 2048, 128, 8 * m, 8, GATE)
 
-    assert [tile(m).tokens for m in (1, 2, 64, 128, 256, 512, 1024, 8192)] == [1, 8, 8, 16, 32, 64, 128, 128]
-    assert {tile(m) for m in range(1, 1500, 7)} <= {tile(2**power) for power in range(12)}
+    def tokens(m):
+        return planner(choice, m).recipes[0].arguments[1].tokens
+
+    assert [tokens(m) for m in (1, 2, 64, 128, 256, 512, 1024)] == [1, 8, 8, 16, 32, 48, 80]
+    assert tokens(2048) == 144, "half of the experts would need a second tile of 128"
+    warmed = {plan.recipes for plan in every_plan(planner, choice)}
+    assert {planner(choice, m).recipes for m in range(1, 9000, 23)} <= warmed
 
 
 @pytest.mark.parametrize(
@@ -176,10 +183,8 @@ def test_tiles_grow_with_an_experts_share_and_a_warm_up_finds_them_all():
 )
 def test_no_grouped_kernel_spills(target, sample, shape):
     (n, k, experts, fan_out, is_gated), choice = shape, Choice(Device(target, 132))
-    plans = (
-        plan_of(choice, sample, n, k, experts, fan_out << i, fan_out, GATE if is_gated else None)
-        for i in range(12)
-    )
+    gate = GATE if is_gated else None
+    plans = every_plan(lambda c, m: plan_of(c, sample, n, k, experts, fan_out * m, fan_out, gate), choice)
     recipes = dict.fromkeys(plan.recipes[-1] for plan in plans)
     assert [each.arguments[1] for each in recipes if sass.registers_and_spills(each, target)[1]] == []
 

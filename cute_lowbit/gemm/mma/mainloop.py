@@ -25,10 +25,10 @@ from cute_lowbit.runtime.recipe import Recipe
 
 _MOST_ROWS, _MOST_PARTS, _MOST_STAGES, _MOST_UNROLLED_UNITS = 16, 8, 8, 16
 _ENOUGH_WARPS, _MOST_BUSY_WARPS, _ROWS_OF_MANY_WARPS = 7, 28, 6
-_LEAST_UNITS_PER_WARP = 4
+_LEAST_UNITS_PER_WARP, _LONG_UNITS = 4, 16
 # From this `decode_cost`, a decoder wants warps more than stages.
 _BUSY_DECODE = 20
-# From this one, it is bound by issue slots, and the busiest scheduler sets the pace. That is not timed.
+# From this one, it is bound by issue slots, and the busiest scheduler sets the pace.
 _BOUND_DECODE, _EVEN_WARPS, _EVEN_STAGES = 30, 16, 4
 # From this much of the weights per SM, many short blocks even out the SMs' shares of the bandwidth.
 _HUGE_BYTES = 512 * 1024
@@ -37,7 +37,9 @@ _HUGE_BYTES = 512 * 1024
 class Mma(Mainloop[MmaTile]):
     name, tile_type, kernel = "mma", MmaTile, f"{__package__}.kernel.MmaGemm"
 
-    rates = Rates(3200, 1.0, 1.2, 0, 0, 1 / 60, 1 / 13.5, 0, 0.3, 0, 0, 0)
+    rates = Rates(
+        start=3700, token=1.1, decode=1.2, l2_byte=0.0145, dram_byte=0.075, stored_sum=0.165, tile=480
+    )
 
     def candidates(self, device: Device, spec: GemmSpec) -> tuple[MmaTile, ...]:
         tiled = (_fitted(tile, device, spec.encoding) for tile in _tiled(device, spec.encoding, spec.n))
@@ -64,7 +66,8 @@ class Mma(Mainloop[MmaTile]):
             / min(grid.tiles, device.sm_count)
             * rates.dram_byte,
         )
-        return rates.start + multiplying + blocks * tile.tokens * tile.features * rates.stored_sum, grid.uncut
+        epilogue = rates.tile + tile.tokens * tile.features * rates.stored_sum
+        return rates.start + multiplying + blocks * epilogue, grid.uncut
 
     def grid(self, tile: MmaTile, device: Device, spec: GemmSpec, m: int) -> Grid:
         grid = super().grid(tile, device, spec, m)
@@ -102,7 +105,9 @@ def _streaming(device: Device, encoding: Encoding, n: int, k: int) -> tuple[MmaT
     is_light = encoding.decode_cost < _BUSY_DECODE and not encoding.extra_registers
     sizes = (1, *[8] * (encoding.operand.itemsize == 2), STREAMED_TOKENS, *[32] * is_light)
     rows = ceil_div(n // UNIT_ROWS, device.sm_count)
-    return tuple(streaming_tile(device, encoding, rows, k, tokens) for tokens in sizes)
+    tiles = (streaming_tile(device, encoding, rows, k, tokens) for tokens in sizes)
+    # With 32 tokens, a wide block in half an SM takes up to twice what the model says.
+    return tuple(t for t in tiles if t.tokens <= STREAMED_TOKENS or t.blocks == 1 or t.row_warps <= 2)
 
 
 def streaming_tile(
@@ -134,11 +139,14 @@ def streaming_tile(
 
 
 def sorted_tile(device: Device, encoding: Encoding, k: int, tokens: int) -> MmaTile:
-    """For a few tokens of each of many experts. With 128 features, x is a small part of a block's traffic."""
+    """For a few tokens of each of many experts. Narrow blocks even out the SMs' shares, if K is long."""
     encoding, units = encoding.streamed or encoding, ceil_div(k, UNIT_K)
+    narrow = [(2, 2, 3, 2)] * (
+        units >= _LONG_UNITS and not (encoding.table_bytes or encoding.extra_registers)
+    )
     tiles = (
-        MmaTile(tokens, row_tiles, 4, parts, 1, stages, blocks)
-        for row_tiles, blocks, parts in product((2, 1), (2, 1), (2, 1))
+        MmaTile(tokens, row_tiles, row_warps, parts, 1, stages, blocks)
+        for row_tiles, row_warps, blocks, parts in (*narrow, *product((2, 1), [4], (2, 1), (2, 1)))
         for stages in range(min(max(ceil_div(units, parts), 2), _MOST_STAGES), 1, -1)
     )
     return next(t for t in tiles if t.shared_bytes(encoding) <= shared_room(device.shared_bytes, t.blocks))

@@ -19,8 +19,6 @@ RATES = Rates(
     token=TOKEN_CLOCKS / 2,
     # Four warps decode 64 features, on four schedulers. MMAs are asynchronous, so no warp waits for one.
     decode=1,
-    decode_latency=0,
-    token_latency=0,
     l2_byte=1 / L2_BYTES,
     dram_byte=1 / _DRAM_BYTES,
     # The epilogue runs beside the MMAs, and takes from them only its share of the schedulers.

@@ -1,4 +1,4 @@
-"""Tiles of the `mma` mainloop for many tokens."""
+"""Tiles of the `mma` mainloop for many tokens. Its rates are fitted to their times on an H100."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -18,7 +18,21 @@ _MOST_REGISTERS = 255
 class TiledMma(Mainloop[TiledMmaTile]):
     name, tile_type, kernel = "mma", TiledMmaTile, f"{__package__}.kernel.TiledMmaGemm"
     rates = Rates(
-        3500, 0.8, 2.9, 3, 0.25, 1 / 60, 1 / 12.9, 1500, 0.086, 0, 1500, 0.06, 0.01, 30, 300, 300, 0.03
+        start=2030,
+        token=0.854,
+        decode=2.77,
+        step=13.4,
+        token_latency=0.2,
+        decode_latency=1.25,
+        step_latency=9,
+        l2_byte=0.0252,
+        dram_byte=0.0842,
+        fetch=458,
+        tile=1820,
+        stored_sum=0.107,
+        meeting=1030,
+        moved_sum=0.165,
+        crowding=0.107,
     )
 
     def candidates(self, device: Device, spec: GemmSpec) -> Iterator[TiledMmaTile]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from cute_lowbit.gemm.block_scaled import STAGES, BlockScaled, first_that_fits
 from cute_lowbit.gemm.common.image import STEP_K, Image, scaling
 from cute_lowbit.gemm.common.smem import BARRIER_BYTES, Regions, round_bytes, scale_buffer_bytes
-from cute_lowbit.gemm.cost import Rates
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding, GemmSpec
 from cute_lowbit.gemm.tiled_mma.config import TiledMmaTile
+from cute_lowbit.gemm.tiled_mma.mainloop import TiledMma
 from cute_lowbit.runtime.devices import Device
 
 _TARGETS = ("sm_120a", "sm_121a")
@@ -45,7 +45,7 @@ class ScaledMmaTile(TiledMmaTile):
 class ScaledMma(BlockScaled):
     tile_type, kernel = ScaledMmaTile, f"{__package__}.scaled_kernel.ScaledMmaGemm"
     # The data sheet gives an SM 4096 FLOP and 4.4 bytes of DRAM in a clock. The rest is the tiled mainloop's.
-    rates = Rates(3500, 2, 1, 3, 0.25, 1 / 32, 1 / 4.4, 1500, 0.086, 0, 1500, 0.06)
+    rates = TiledMma.rates._replace(token=2, decode=1, l2_byte=1 / 32, dram_byte=1 / 4.4, crowding=0)
 
     def why_not(self, device: Device, encoding: Encoding) -> str | None:
         if encoding.block_scale and device.target not in _TARGETS:

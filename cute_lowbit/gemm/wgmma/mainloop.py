@@ -1,4 +1,4 @@
-"""Tiles of the `wgmma` mainloop. Its rates are estimates, from H100 timings of a few of them."""
+"""Tiles of the `wgmma` mainloop. Its rates are fitted to their times on an H100."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -16,21 +16,40 @@ from cute_lowbit.runtime.hardware import shared_room
 _SHAPES = [
     *product(range(32, 129, 16), [1], [1], [1]),
     *product(range(32, 257, 16), [1], (2, 3, 4), [1]),
-    *product(range(80, 129, 16), [2], [2], [1]),
+    *product(range(32, 129, 16), [2], [2], [1]),
     *product((32, 48, 64, 80, 96, 128), [1], (1, 2), (2, 3, 4)),
     *product((160, 192), [1], [2], (2, 3)),
     *product((32, 64), [1], [1], [8]),
 ]
 _LEAST_UNITS_PER_PART = 4
 _MOST_STAGES = 8
+# What a gate needs beside the division of integer sums.
+_GATE_REGISTERS = 4
 # By the operand's size: the stages that cover an epilogue.
-_LEADS = {1: 0, 2: 0}
+_LEADS = {1: 2, 2: 1}
 
 
 class Wgmma(Mainloop[WgmmaTile]):
     name, tile_type, kernel = "wgmma", WgmmaTile, f"{__package__}.kernel.WgmmaGemm"
     rates = Rates(
-        2830, 0.5, 2.9, 3, 0.25, 1 / 107, 1 / 12.9, 960, 0.086, 0.23, 1500, 0.06, 0.01, 10, 600, 300, 0.03
+        start=2790,
+        token=0.416,
+        decode=1.43,
+        step=9.83,
+        token_latency=0.188,
+        decode_latency=1.33,
+        step_latency=12.3,
+        l2_byte=0.00918,
+        dram_byte=0.0842,
+        fetch=609,
+        tile=950,
+        stored_sum=0.0783,
+        divided_sum=0.0242,
+        sent_sum=0.261,
+        meeting=1330,
+        moved_sum=0.137,
+        crowding=0.265,
+        clear_gain=1.03,
     )
 
     def why_not(self, device: Device, encoding: Encoding) -> str | None:
@@ -45,7 +64,10 @@ class Wgmma(Mainloop[WgmmaTile]):
                 yield tile
 
     def for_groups(self, tile: WgmmaTile, device: Device, encoding: Encoding) -> WgmmaTile | None:
-        return tile if tile.split_k == 1 and tile.warpgroups < 4 else None
+        has_room = (
+            tile.registers_needed(encoding) + _GATE_REGISTERS * encoding.is_integer <= tile.most_registers()
+        )
+        return tile if tile.split_k == 1 and tile.warpgroups < 4 and has_room else None
 
     def arguments(
         self, tile: WgmmaTile, device: Device, spec: GemmSpec, operands: Operands, cut: Cut | None = None
