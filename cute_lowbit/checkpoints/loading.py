@@ -63,6 +63,7 @@ def _load(
     adapter_name: str = "default",
     given_config: Any = None,
     _only_generates: bool = False,
+    _token_counts: tuple[int, ...] = (),
     **options: Any,
 ) -> Any:
     check_backend(backend)
@@ -96,6 +97,7 @@ def _load(
     # These come first, so that the scratch of repacking is gone before the dense tensors need their room.
     layers, has_fp4 = {}, False
     choice = plans.choice_for(device, backend)
+    choice = choice and choice._replace(token_counts=_token_counts)
     digest = plans.Digest(checkpoint) if choice and not partition else None
     for name, layer in checkpoint.packed_layers(device, backend):
         layers[name] = partition.split(name, layer) if partition else layer

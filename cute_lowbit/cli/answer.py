@@ -26,15 +26,18 @@ _MOST_EXPANDED_BYTES = 2**31
 def print_answers(args: argparse.Namespace) -> None:
     """`args` are those of `cute-lowbit generate`."""
     tokenizer = load_tokenizer(args.tokenizer or args.model)
-    if args.prompt is not None:  # A bad one should not cost a load.
-        _encode(tokenizer, [_said("user", args.prompt)], args.raw)
+    counts: tuple[int, ...] = ()
+    if args.prompt is not None:  # A bad one should not cost a load, and a good one needs few kernels.
+        counts = (1, len(_encode(tokenizer, [_said("user", args.prompt)], args.raw)))
     elif args.raw or not tokenizer.chat_template:
         reason = "--raw leaves out the chat template" if args.raw else "the tokenizer has no chat template"
         raise ValueError(f"{reason}, so there is no chat to hold; give --prompt")
     was_distributed = _process_count() > 0
     try:
         options = {name: getattr(args, name) for name in ("backend", "dtype", "quantize", "activations")}
-        model = from_pretrained(args.model, device_map=args.device, _only_generates=True, **options)
+        model = from_pretrained(
+            args.model, device_map=args.device, _only_generates=True, _token_counts=counts, **options
+        )
         may_expand = model.device.type == "cpu" and args.backend == "auto" and _process_count() < 2
         if may_expand and expansion.expand_if_small(model, _MOST_EXPANDED_BYTES):
             print(

@@ -1,6 +1,7 @@
 """Generate text with a low-bit checkpoint, or with a dense one that is quantised on loading."""
 
 import argparse
+import gc
 import math
 
 from cute_lowbit.cli import options
@@ -36,8 +37,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--prompt is not valid UTF-8, from character {error.start + 1} on") from error
     from cute_lowbit import checkpoints
 
-    checkpoints.require_extra()
-    from cute_lowbit.cli import answer
+    gc.disable()  # Looking for garbage takes a tenth of the time of these imports.
+    try:
+        checkpoints.require_extra()
+        from cute_lowbit.cli import answer
+    finally:
+        gc.enable()
 
     answer.print_answers(args)
     return 0

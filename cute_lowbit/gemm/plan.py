@@ -21,6 +21,8 @@ _SOURCED_MOST_K, _SOURCED_K_STEP = 8192, 2048
 _SOURCE_REGISTERS, _OTHER_REGISTERS = 96, 24
 # A layer this large has several blocks for each SM, and every one would repeat the work.
 _SOURCED_MOST_WEIGHTS = 2**26 + 2**25
+# Beyond this, a norm does better in a kernel of its own, beneath which the product fetches its weights.
+_NORMED_MOST_WEIGHTS = 2**24
 
 
 def product(choice: Choice, encoding: Encoding, operands: Operands, sample: Sample | None = None) -> Plan:
@@ -82,7 +84,9 @@ def _tile(choice: Choice, spec: GemmSpec, operands: Operands) -> Any:
 def _with_room_for_source(choice: Choice, spec: GemmSpec, operands: Operands) -> GemmSpec | None:
     """If the kernel should make its own activations: the product with room for them, as a table."""
     source, encoding = operands.source, spec.encoding
-    is_small = operands.m == 1 and spec.k <= _SOURCED_MOST_K and spec.n * spec.k <= _SOURCED_MOST_WEIGHTS
+    is_only_norm = source.norm and not (source.quantiser or source.transform)
+    most = _NORMED_MOST_WEIGHTS if is_only_norm else _SOURCED_MOST_WEIGHTS
+    is_small = operands.m == 1 and spec.k <= _SOURCED_MOST_K and spec.n * spec.k <= most
     if not (source and is_small and source.fits_kernels(operands.x)) or encoding.table_bytes or choice.tile:
         return None
     kind, values = source.kind(operands.x.dtype), _SOURCED_K_STEP * ceil_div(spec.k, _SOURCED_K_STEP)

@@ -96,8 +96,8 @@ class Decoder:
         starts: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         """The last token's logits, and their argmax if the head gives it. No `position` means a prompt."""
-        # For up to 16 tokens PyTorch's embedding takes them one after another, which indexing doesn't.
-        is_plain = position is not None and type(self._embed) is torch.nn.Embedding
+        # From 2 to 16 tokens PyTorch's embedding takes them one after another, which indexing doesn't.
+        is_plain = position is not None and len(ids) > 1 and type(self._embed) is torch.nn.Embedding
         x = self._embed.weight[ids] if is_plain else self._embed(ids)
         for block, cache in zip(self.blocks, caches, strict=True):
             x = block.mlp(block.attention(x, cache, tables[block.attention.rotation], position, starts))
@@ -107,7 +107,10 @@ class Decoder:
 
     def plans(self, choice: Choice) -> Iterator[Plan]:
         """Those beyond the layers' own, for any batch. The dense tensors may be on the meta device."""
-        dtype, others = self.dtype, Choice(choice.device if self.backend == "auto" else None)
+        dtype, others = (
+            self.dtype,
+            Choice(choice.device if self.backend == "auto" else None, token_counts=choice.token_counts),
+        )
         rotary = type(self._rotary)(copy.deepcopy(self.config))
         tables = self._tables(rotary, torch.zeros(1, dtype=torch.int64))
         distinct = {

@@ -4,6 +4,7 @@ Weights are frozen, and any quantiser of activations is passed straight through.
 a dense layer that holds `dequantize()`. On a GPU a kernel expands the weights, for that one product.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from cute_lowbit import sim
 from cute_lowbit.layers.format import format_of, linear
 from cute_lowbit.runtime.operation import operation
-from cute_lowbit.runtime.operators import register
+from cute_lowbit.runtime.operators import needs_dispatcher, register
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call
 
 
@@ -35,16 +36,17 @@ def _gradient(choice: Choice, upstream: Buffer, key: str, names: str, *tensors: 
 def _input_gradient(
     upstream: torch.Tensor, key: str, names: str, tensors: list[torch.Tensor | None], backend: str
 ) -> torch.Tensor:
-    with torch.autocast(upstream.device.type, enabled=False):
-        # A forward pass in the simulator may have its backward pass outside.
-        is_plain_cpu = upstream.is_cpu and not sim.active()
-        return _gradient("torch" if is_plain_cpu else backend, upstream, key, names, *tensors)
+    # A forward pass in the simulator may have its backward pass outside.
+    backend = "torch" if upstream.is_cpu and not sim.active() else backend
+    is_casting = torch.is_autocast_enabled(upstream.device.type)
+    with torch.autocast(upstream.device.type, enabled=False) if is_casting else nullcontext():
+        return _gradient(backend, upstream, key, names, *tensors)
 
 
 input_gradient = register("input_gradient", _input_gradient, _like_input)
 """One opaque operator, so that no compiler can move the expansion to the forward pass and keep it.
 
-Eager calls take the dispatcher too, since it unwraps the tensors that `torch.func.vjp` saved.
+The dispatcher also unwraps the tensors that `torch.func.vjp` saved.
 """
 
 
@@ -68,5 +70,23 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple:
-        gradient = input_gradient(upstream, ctx.key, ctx.names, list(ctx.saved_tensors), ctx.backend)
-        return gradient.to(ctx.dtype), *[None] * (len(ctx.needs_input_grad) - 1)
+        return _gradients(ctx, upstream, input_gradient)
+
+
+class EagerProduct(torch.autograd.Function):
+    """The same where nothing traces or transforms it, which spares the host half of its time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, *others: Any) -> torch.Tensor:
+        out = Product.forward(x.detach(), *others)
+        Product.setup_context(ctx, (x, *others), out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple:
+        return _gradients(ctx, upstream, input_gradient if needs_dispatcher(upstream) else _input_gradient)
+
+
+def _gradients(ctx: Any, upstream: torch.Tensor, of_input: Any) -> tuple:
+    gradient = of_input(upstream, ctx.key, ctx.names, list(ctx.saved_tensors), ctx.backend)
+    return gradient.to(ctx.dtype), *[None] * (len(ctx.needs_input_grad) - 1)

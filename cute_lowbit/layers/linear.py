@@ -9,9 +9,10 @@ import torch
 from cute_lowbit.layers import sharding
 from cute_lowbit.layers.dense_view import DenseView
 from cute_lowbit.layers.format import Format, PackedWeights, kernel_vector, linear
-from cute_lowbit.layers.gradient import Product
+from cute_lowbit.layers.gradient import EagerProduct, Product
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.devices import check_backend
+from cute_lowbit.runtime.operators import is_traced
 
 _DERIVED = ("_format", "_key", "_names", "_operands")
 
@@ -52,7 +53,8 @@ class PackedLinear(torch.nn.Linear):
         buffers = self._buffers
         if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
             names, tensors = " ".join(self._names), [buffers[f"_{name}"] for name in self._names]
-            return Product.apply(x, self.backend, self._key, dtype, names, len(self._operands), *tensors)
+            product = Product if is_traced(x) else EagerProduct
+            return product.apply(x, self.backend, self._key, dtype, names, len(self._operands), *tensors)
         return linear(self.backend, x, self._key, dtype, *[buffers[name] for name in self._operands])
 
     def dequantize(self) -> torch.Tensor:

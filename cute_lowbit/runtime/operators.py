@@ -48,9 +48,13 @@ def is_observed() -> bool:
     )
 
 
+def is_traced(tensor: Any) -> bool:
+    return is_compiling() or type(tensor) is not torch.Tensor or tensor.is_meta or is_observed()
+
+
 def needs_dispatcher(first: Any, *others: Any) -> bool:
     """Whether someone has to see the operator, or it has to refuse a gradient."""
-    if is_compiling() or type(first) is not torch.Tensor or first.is_meta or is_observed():
+    if is_traced(first):
         return True
     return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (first, *others))
 

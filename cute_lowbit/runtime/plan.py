@@ -32,6 +32,8 @@ class Choice(NamedTuple):
     """Of that tile's K, likewise."""
     without_dsl: bool = False
     """The kernels could not be had, and something slower has to do."""
+    token_counts: tuple[int, ...] = ()
+    """If these are the only M to come, `every_plan` leaves out the others."""
 
     @property
     def for_kernels(self) -> Device | None:
@@ -113,8 +115,8 @@ def _resize(x: torch.Tensor, width: int) -> torch.Tensor:
 
 def every_plan(planner: Callable[[Choice, int], Plan], choice: Choice) -> list[Plan]:
     """One plan for each set of kernels that `planner(choice, m)` can come to, at any M."""
-    plans = [planner(choice, m) for m in _TOKEN_COUNTS]
-    tiles = dict.fromkeys(tile for plan in plans for tile in plan.menu)
+    plans = [planner(choice, m) for m in choice.token_counts or _TOKEN_COUNTS]
+    tiles = dict.fromkeys(tile for plan in plans for tile in plan.menu if not choice.token_counts)
     plans += [planner(choice._replace(tile=tile), tile.tokens) for tile in tiles]
     for backend in {plan.proviso.otherwise for plan in plans if plan.proviso}:
         plans += every_plan(planner, choice._replace(backend=backend))

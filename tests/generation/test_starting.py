@@ -1,7 +1,7 @@
 """A checkpoint's kernels are known before it runs, and are compiled while it loads."""
 
 import gc
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -67,6 +67,19 @@ def test_tuning_sees_the_joined_layers(tmp_path):
         for each in plans.distinct_weights(Checkpoint(folder_of("gptq", tmp_path)))
     ]
     assert sorted(shapes) == [(64, 128), (128, 128), (128, 192), (192, 128), (256, 128), (384, 128)]
+
+
+def test_one_prompt_takes_only_the_kernels_of_its_length(tmp_path, needed, monkeypatch):
+    made.grouped_model(tmp_path, act_order=True)
+    monkeypatch.setattr(plans, "choice_for", lambda *_: Choice(DEVICE))
+    monkeypatch.setattr(workshop, "compiling", lambda *_: nullcontext())
+    ids = torch.ones(1, 37, dtype=torch.int64)
+    model = from_pretrained(tmp_path, _only_generates=True, _token_counts=(1, 37))
+    loaded = set(needed)
+    ours(model, ids, max_new_tokens=2)
+    assert needed == loaded
+    from_pretrained(tmp_path, _only_generates=True)
+    assert len(needed) > 2 * len(loaded)
 
 
 @pytest.mark.parametrize("only_generates", [False, True])

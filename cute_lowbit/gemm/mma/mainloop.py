@@ -78,8 +78,12 @@ class Mma(Mainloop[MmaTile]):
         return grid._replace(resident=grid.tiles)
 
     def keeps_blocks_apart(self, operands: Operands) -> bool:
-        """Otherwise the room is for the next kernel, to fetch its weights meanwhile."""
-        return operands.after_pre_pass
+        """Otherwise the room is for the next kernel, to fetch its weights meanwhile.
+
+        A product that adds to the residual is followed by a small kernel, which needs no such room.
+        """
+        ends_a_step = operands.m == 1 and operands.residual is not None and not operands.source
+        return operands.after_pre_pass or ends_a_step
 
     def recipe(self, encoding: Encoding, tile: MmaTile, fusion: Fusion = PLAIN) -> Recipe:
         streamed = encoding.streamed if tile.tokens <= STREAMED_TOKENS else None
@@ -191,7 +195,7 @@ def _most_warps(encoding: Encoding, row_tiles: int, tokens: int, blocks: int) ->
 def _single_stage(
     device: Device, encoding: Encoding, rows: int, units: int, blocks: int
 ) -> Iterator[MmaTile]:
-    """A tile for one token whose only stage holds all of K."""
+    """Tiles for one token whose only stage holds all of K."""
     row_tiles = 2 if rows == 2 or rows > 6 else 1
     row_warps = ceil_div(rows, row_tiles)
     parts = min(
@@ -199,10 +203,12 @@ def _single_stage(
         ceil_div(units * row_tiles, _LEAST_UNITS_PER_WARP),
         _MOST_PARTS if row_warps > 1 else 2 * _MOST_PARTS,
     )
-    if parts and (depth := ceil_div(units, parts)) * row_tiles <= _MOST_UNROLLED_UNITS:
-        # With room for more, a kernel's own blocks would pile up on some SMs.
-        least_bytes = smem_for_occupancy(device.shared_bytes, blocks)
-        yield MmaTile(1, row_tiles, row_warps, ceil_div(units, depth), depth, 1, blocks, least_bytes)
+    # With room for more, a kernel's own blocks would pile up on some SMs.
+    least_bytes = smem_for_occupancy(device.shared_bytes, blocks)
+    # One part fewer may pad K less, and so fit.
+    for depth in (ceil_div(units, count) for count in (parts, parts - 1) if count > 0):
+        if depth * row_tiles <= _MOST_UNROLLED_UNITS:
+            yield MmaTile(1, row_tiles, row_warps, ceil_div(units, depth), depth, 1, blocks, least_bytes)
 
 
 def _rings(encoding: Encoding, rows: int, units: int, tokens: int, blocks: int) -> Iterator[MmaTile]:
