@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cute_lowbit.gemm import first_use, select
 from cute_lowbit.gemm.arguments import Matrix, Routed, Sorted
 from cute_lowbit.gemm.cost import overlapped
-from cute_lowbit.gemm.mma.mainloop import sorted_tile, streaming_tile
+from cute_lowbit.gemm.mma.mainloop import routed_tile, sorted_tile, streaming_tile
 from cute_lowbit.gemm.plan import on_tile
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, GemmSpec
 from cute_lowbit.ops.steps import Gate, Source
@@ -96,7 +96,9 @@ def grouped_product(
         tile = sorted_tile(device, spec.encoding, spec.k, groups.tokens)
     else:
         rows = ceil_div(spec.n // UNIT_ROWS, max(device.sm_count // groups.most_tiles, 1))
-        tile = streaming_tile(device, spec.encoding, rows, spec.k, 1, pairs=gate is not None)
+        tile = routed_tile(device, spec.encoding, spec.k) or streaming_tile(
+            device, spec.encoding, rows, spec.k, 1, pairs=gate is not None
+        )
     plan = on_tile(choice, tile, spec, operands)
     # As for a dense product, at any M.
     widest = _persistent(choice, spec, max(_sizes(choice, [spec]), default=_PERSISTENT[0]))

@@ -1,8 +1,9 @@
 """Tiles of the `mma` mainloop. The rules were tuned on an H100."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
+from typing import Any
 
 from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.common.smem import STEP_BYTES, unit_x_bytes
@@ -142,6 +143,23 @@ def streaming_tile(
     return streaming_tile(device, encoding, rows // 2, k, tokens, pairs)
 
 
+def routed_tile(device: Device, encoding: Encoding, k: int) -> MmaTile | None:
+    """For one token of each of a few experts, with a light decoder. Narrow blocks fill the SMs evenly."""
+    encoding, units = encoding.streamed or encoding, ceil_div(k, UNIT_K)
+    if encoding.table_bytes or encoding.extra_registers or encoding.decode_cost >= _BUSY_DECODE:
+        return None
+    depth = ceil_div(units, _MOST_PARTS)
+    whole = [MmaTile(1, 2, 1, ceil_div(units, depth), depth, 1, 3)] * (2 * depth <= _MOST_UNROLLED_UNITS)
+    lengths = range(min(max(depth, 2), _MOST_STAGES), 1, -1)
+    rings = [MmaTile(1, 2, 1, _MOST_PARTS, 1, stages, 2) for stages in lengths]
+    return _first_that_fits(device, encoding, [*whole, *rings])
+
+
+def _first_that_fits(device: Device, encoding: Encoding, tiles: Iterable[MmaTile]) -> Any:
+    fitting = (t for t in tiles if t.shared_bytes(encoding) <= shared_room(device.shared_bytes, t.blocks))
+    return next(fitting, None)
+
+
 def sorted_tile(device: Device, encoding: Encoding, k: int, tokens: int) -> MmaTile:
     """For a few tokens of each of many experts. Narrow blocks even out the SMs' shares, if K is long."""
     encoding, units = encoding.streamed or encoding, ceil_div(k, UNIT_K)
@@ -153,7 +171,7 @@ def sorted_tile(device: Device, encoding: Encoding, k: int, tokens: int) -> MmaT
         for row_tiles, row_warps, blocks, parts in (*narrow, *product((2, 1), [4], (2, 1), (2, 1)))
         for stages in range(min(max(ceil_div(units, parts), 2), _MOST_STAGES), 1, -1)
     )
-    return next(t for t in tiles if t.shared_bytes(encoding) <= shared_room(device.shared_bytes, t.blocks))
+    return _first_that_fits(device, encoding, tiles)
 
 
 def _has_huge_table(encoding: Encoding) -> bool:
