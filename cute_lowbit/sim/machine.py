@@ -118,6 +118,7 @@ class Warp:
         self.clock = self.cluster.agents.new_clock()
         self.released = self.clock[VISIBLE].copy()  # as of the last memory fence
         self.tmem_seen = self.clock[ORDERED].copy()  # what its own tcgen05 instructions come after
+        self.unreleased = 0  # the lanes that have stored to global memory since their last barrier
         self.streams: dict[str, Stream] = {}
         self.wgmma_fenced = False
         self.tick()
@@ -159,11 +160,13 @@ class Warp:
         self.time += 1
         self.clock[:PROXY_FENCED, self.agent] = stamp(self.agent, self.time)
 
-    def release(self, relaxed: bool = False) -> Array:
-        """The clock to hand to whoever synchronises with this warp."""
+    def release(self, arriving: int = 0, relaxed: bool = False) -> Array:
+        """The clock to hand to whoever synchronises with this warp. `arriving` lanes are at a barrier."""
         clock = self.clock.copy()
         if relaxed:
             clock[VISIBLE] = self.released
+        else:
+            self.unreleased &= ~arriving
         self.tick()
         return clock
 

@@ -32,9 +32,9 @@ RUNS = {
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("name", "unseen"), [("attention", 2), ("head", 1), ("router", 1)])
+@pytest.mark.parametrize(("name", "unseen"), [("attention", 1), ("head", 0), ("router", 0)])
 def test_deleting_a_wait_is_caught(name, unseen, monkeypatch):
-    """Bar the one before a ticket, which orders only global memory, and that of a block without work."""
+    """Bar that of a block without work."""
     execute, launches, missed = Simulation.execute, [], []
     monkeypatch.setattr(Simulation, "execute", lambda self, x: (launches.append(x), execute(self, x)))
     RUNS[name]()
@@ -49,5 +49,5 @@ def test_deleting_a_wait_is_caught(name, unseen, monkeypatch):
             RUNS[name]()
             missed.append(ptx.split("\n")[number].strip())
         except SimulationError as error:
-            assert error.rule in ("race", "dependent-launch", "poison")
+            assert error.rule in ("race", "lane-release", "dependent-launch", "poison")
     assert len(missed) == unseen < len(sites) - 2

@@ -64,6 +64,17 @@ EXCHANGE = Protocol(
     {"threads": 64},
 )
 
+# The leader hands on all lanes' stores, by a release that changes nothing.
+TICKET = Protocol(
+    """
+    st.global.u32 [d1], r1;
+    bar.warp.sync -1;
+    @leader atom.acq_rel.gpu.global.add.u32 r2, [d1], 0;
+    """,
+    lambda words: words[:32],
+    {},
+)
+
 ASYNC_COPY = Protocol(
     """
     cp.async.ca.shared.global [r0], [d0], 4;
@@ -206,6 +217,7 @@ finish:
 
 ALL = {
     "exchange": EXCHANGE,
+    "ticket": TICKET,
     "cp.async": ASYNC_COPY,
     "bulk copy": BULK_COPY,
     "cluster": CLUSTER,

@@ -53,6 +53,34 @@ FAULTS = {
         ("trap", "trap", "trap", {"shfl": "trap;"}),
         ("no wait for the last kernel", "dependent-launch", "ld.global", {"griddepcontrol": ""}),
     ],
+    "ticket": [
+        ("no barrier", "lane-release", "atom", {"bar.warp": ""}),
+        (
+            "a shuffle is no barrier",
+            "lane-release",
+            "atom",
+            {"bar.warp": "shfl.sync.idx.b32 r2, r1, 0, 31, -1;"},
+        ),
+        ("a fence is no barrier", "lane-release", "atom", {"bar.warp": "fence.acq_rel.gpu;"}),
+        (
+            "a barrier of half the lanes",
+            "lane-release",
+            "atom",
+            {"bar.warp": "setp.lt.u32 p0, lane, 16; @p0 bar.warp.sync 0xffff;"},
+        ),
+        (
+            "a relaxed barrier",
+            "lane-release",
+            "atom",
+            {"bar.warp": "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"},
+        ),
+        (
+            "a flag too early",
+            "lane-release",
+            "st.release",
+            {"bar.warp": "@leader st.release.gpu.global.u32 [d1], r1;"},
+        ),
+    ],
     "cp.async": [
         ("no wait", "race", "ld.shared", {"wait_group": ""}),
         ("a group too early", "race", "ld.shared", {"ld.shared": "ld.shared.u32 r2, [r0+128];"}),
@@ -260,6 +288,25 @@ def test_a_fault_is_reported_under_every_schedule(name, rule, culprit, edits):
         assert re.match(rf"\[({rule})\]", report), (schedule, report)
         assert re.search(r"warp \d of block \(\d, 0, 0\)", report), (schedule, report)
         assert re.search(rf"line \d+, `[^`]*({culprit})", report), (schedule, report)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"bar.warp": "bar.sync 0;"},
+        {"bar.warp": "bar.red.popc.u32 r2, 0, leader;"},
+        {"bar.warp": "barrier.cluster.arrive; barrier.cluster.wait;"},
+        {
+            "griddepcontrol": "griddepcontrol.wait; @leader mbarrier.init.shared.b64 [base], 32; bar.sync 0;",
+            "bar.warp": f"mbarrier.arrive.shared.b64 _, [base]; {wait('base')}",
+        },
+        {"bar.warp": "", "atom": "red.release.gpu.global.add.u32 [d1], 0;"},
+        {"bar.warp": "", "atom": "@leader red.relaxed.gpu.global.add.u32 [d1], 0;"},
+    ],
+    ids=["block", "vote", "cluster", "mbarrier", "every lane releases", "no lane releases"],
+)
+def test_other_ways_to_a_ticket_are_allowed(edits):
+    assert torch.equal(*protocols.TICKET.run("random", edits))
 
 
 def test_a_deadlock_says_who_waits_for_what():

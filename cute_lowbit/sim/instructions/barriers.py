@@ -40,7 +40,8 @@ def _named_barrier(instruction: Instruction) -> Step:
         threads = read_count[0](warp, mask) if read_count else None
         if number > 15 or (threads is not None and (threads % 32 or not threads)):
             raise SimulationError("barrier", f"there is no barrier {number} for {threads or 'all'} threads")
-        wait = meet(warp, warp.block.barrier(f"barrier {number}"), warp.release(), threads and threads // 32)
+        barrier = warp.block.barrier(f"barrier {number}")
+        wait = meet(warp, barrier, warp.release(mask), threads and threads // 32)
         return wait if waits else None
 
     return run
@@ -57,7 +58,7 @@ def _counting_barrier(instruction: Instruction) -> Step:
     def run(warp: Warp, mask: int) -> Wait:
         barrier = warp.block.barrier(f"barrier {read_id(warp, mask)}")
         warps = read_count[0](warp, mask) // 32 if read_count else None
-        current = barrier.arrive(warp.agent, warp.release(), warps)
+        current = barrier.arrive(warp.agent, warp.release(mask), warps)
         current.votes += (lanes.mask_of(read_vote(warp, mask)) & mask).bit_count()
         wait = _wait_for(warp, barrier, current)
 
@@ -78,7 +79,7 @@ def _cluster_arrive(instruction: Instruction) -> Step:
     def run(warp: Warp, mask: int) -> None:
         if warp.cluster_round:
             raise SimulationError("barrier", "the warp has not waited since its last arrival")
-        warp.cluster_round = warp.cluster.barrier.arrive(warp.agent, warp.release(relaxed), None)
+        warp.cluster_round = warp.cluster.barrier.arrive(warp.agent, warp.release(mask, relaxed), None)
 
     return run
 
@@ -185,7 +186,7 @@ def _arrive(instruction: Instruction) -> Step:
             if expects:
                 barrier.expect_bytes(threads * count)
             if arrives:
-                barrier.arrive(threads if expects else threads * count, warp.release(relaxed))
+                barrier.arrive(threads if expects else threads * count, warp.release(team, relaxed))
         warp.poison[state] = poison.whole(FULL, 8)
 
     return run

@@ -23,7 +23,7 @@ CACHE_HINTS = {
     *(f"{level}::{policy}" for level in ("L1", "L2") for policy in _EVICTION),
 }
 SCOPES = ("cta", "cluster", "gpu", "sys")
-_SEMANTICS = ("weak", "volatile", "relaxed", "acquire", "release", "acq_rel", *SCOPES)
+_SEMANTICS = ("weak", "volatile", "relaxed", "acquire", *SCOPES)
 _SPACE_OF_WINDOW = {window: space for space, window in WINDOWS.items() if space != "const"}
 
 Loaded = tuple[Array, Array | None]
@@ -52,6 +52,7 @@ class _Location:
 
     def __init__(self, instruction: Instruction, operand: int, size: int) -> None:
         spelling = instruction.take(*SPACES)
+        self._releases = bool(instruction.take("release", "acq_rel"))
         instruction.ignore({*CACHE_HINTS, *_SEMANTICS})
         self._space = SPACES[spelling] if spelling else None
         self._remote = spelling in (None, "shared::cluster")
@@ -68,6 +69,12 @@ class _Location:
             if not 0 <= addresses.min() <= addresses.max() <= warp.device.local_bytes - self._size:
                 raise SimulationError("bounds", "the address is outside the thread's local memory")
             addresses = addresses + lanes.indices(mask) * warp.device.local_bytes
+        if self._releases and space == "global" and (others := warp.unreleased & ~mask):
+            raise SimulationError(
+                "lane-release",
+                f"this does not cover what lanes {others:#010x} stored to global memory; "
+                "no barrier lies between the two",
+            )
         return space, addresses
 
     def load(self, warp: Warp, mask: int) -> Loaded:
@@ -86,6 +93,7 @@ class _Location:
             store_shared(warp, addresses, value, self._line, self._remote)
         elif space == "global":
             warp.memory.store(addresses, *value)
+            warp.unreleased |= mask
         elif space == "local":
             warp.local.check(addresses, self._size)
             warp.local.put(addresses, *value)

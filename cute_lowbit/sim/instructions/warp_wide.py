@@ -110,7 +110,11 @@ def _active_mask(instruction: Instruction) -> Step:
 @decodes("bar.warp")
 def _synchronise_warp(instruction: Instruction) -> Step:
     instruction.needs_lanes(instruction.operands[0])
-    return do_nothing
+
+    def run(warp: Warp, mask: int) -> None:
+        warp.unreleased &= ~mask
+
+    return run
 
 
 @decodes("setmaxnreg")

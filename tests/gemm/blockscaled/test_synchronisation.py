@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -96,22 +97,21 @@ def test_deleting_any_wait_or_fence_is_caught(kernel):
     assert objection(kernel, runs) is None
     lines = runs[0].ptx.split("\n")
     sites = [number for number, line in enumerate(lines) if WAIT_OR_FENCE.match(line)]
-    # The one before a ticket is drawn orders only global memory, which neither checker follows.
-    [draw] = [number for number, line in enumerate(lines) if "atom.acq_rel" in line]
-    unseen = max(number for number in sites if number < draw)
-    assert "bar.warp.sync" in lines[unseen]
-    sites.remove(unseen)
     if kernel.blocks > 1:
-        # Only sentryward can miss this one, so it is tried in the kernel for one block.
-        [unseen] = [number for number in sites if "bar.warp.sync" in lines[number]]
-        sites.remove(unseen)
+        # Only sentryward can miss the decoders' own barriers, so those are tried in the kernel for one block.
+        signals = [
+            b for a, b in pairwise(sites) if "bar.warp.sync" in lines[b] and "tcgen05.fence" in lines[a]
+        ]
+        assert len(signals) == 1
+        sites = [number for number in sites if number not in signals]
     assert len(sites) >= 12
 
     def is_caught(number):
         broken = [replace(run, ptx=racecheck.without_line(run.ptx, number)) for run in runs]
-        if "bar.warp.sync" not in lines[number]:
-            return objection(kernel, broken) in ORDERING_RULES | PROTOCOL_RULES
-        # The simulator runs a warp's lanes together, and sentryward does not.
+        rule = objection(kernel, broken)
+        if rule or "bar.warp.sync" not in lines[number]:
+            return rule in ORDERING_RULES | PROTOCOL_RULES
+        # On the chip the simulator takes a warp's lanes for one, and sentryward does not.
         return next(racecheck.reports(readable(kernel, broken[0])))["result"] in (
             "potential_race",
             "invalid_lifecycle",

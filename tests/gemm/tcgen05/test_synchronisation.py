@@ -30,7 +30,15 @@ from tests.support.racecheck import assert_race_free, without_line
 WAIT_OR_FENCE = re.compile(
     r"^\s*(mbarrier\.try_wait|bar\.|barrier\.(?!cluster\.arrive)|\S*fence|tcgen05\.wait|griddepcontrol\.wait)"
 )
-ORDERING_RULES = {"race", "release", "tcgen05-fence", "mbarrier-init-fence", "dependent-launch", "exit"}
+ORDERING_RULES = {
+    "race",
+    "release",
+    "lane-release",
+    "tcgen05-fence",
+    "mbarrier-init-fence",
+    "dependent-launch",
+    "exit",
+}
 PROTOCOL_RULES = {"mbarrier", "mbarrier-phase", "barrier", "poison"}
 LAST_ROW = 511 * 64
 """The mask that takes a row of QTIP's table from a hash."""
@@ -156,22 +164,17 @@ def test_deleting_any_wait_or_fence_is_caught(kernel):
     assert kernel.objection(launches) is None
     ptx, smallest = launches[0].ptx, kernel.launch(1, 1, 1)
     sites = {number: line.strip() for number, line in enumerate(ptx.split("\n")) if WAIT_OR_FENCE.match(line)}
-    if kernel.split == 1:
-        # The one before a ticket is drawn orders only global memory, which neither checker follows.
-        [draw] = [number for number, line in enumerate(ptx.split("\n")) if "atom.acq_rel" in line]
-        assert sites.pop(max(number for number in sites if number < draw)).startswith("bar.warp.sync")
     assert len(sites) >= 25
 
     missed = []
     for number, line in sites.items():
         broken = without_line(ptx, number)
-        if line.startswith("bar.warp.sync"):
-            # The simulator runs a warp's lanes together, and sentryward does not.
+        verdict = kernel.objection([replace(launch, ptx=broken) for launch in launches])
+        caught = verdict in ORDERING_RULES | PROTOCOL_RULES
+        if not caught and line.startswith("bar.warp.sync"):
+            # On the chip the simulator takes a warp's lanes for one, and sentryward does not.
             verdict = next(racecheck.reports(replace(smallest, ptx=broken)))["result"]
             caught = verdict in ("potential_race", "invalid_lifecycle")
-        else:
-            verdict = kernel.objection([replace(launch, ptx=broken) for launch in launches])
-            caught = verdict in ORDERING_RULES | PROTOCOL_RULES
         if not caught:
             missed.append((number + 1, line, verdict))
     assert missed == []
