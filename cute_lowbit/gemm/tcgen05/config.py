@@ -76,6 +76,10 @@ class Tcgen05Tile(NamedTuple):
         """MMAs in a stage."""
         return self.depth * unit_x_bytes(self.multiplied(encoding)) // STEP_BYTES
 
+    def atom_bytes(self, encoding: Encoding) -> int:
+        """For the weights' block scales, on their way to tensor memory."""
+        return 0
+
     def staging_bytes(self) -> int:
         if self.split_k > 1:
             return self.tokens * staging_pitch(LANES)
@@ -90,6 +94,7 @@ class Tcgen05Tile(NamedTuple):
             x=x,
             weights=weights - overlap,
             staging=self.staging_bytes(),
+            atoms=self.atom_bytes(encoding),
             scale_buffer=scale_buffer_bytes(self.tokens, LANES),
             earlier_laps=CELL_BYTES * LANES * self.tokens * bool(self.lap),
             weight_barriers=_BARRIER_PAIR_BYTES * self.stages,

@@ -40,7 +40,7 @@ _EPILOGUE_WARPS = WARPGROUP // WARP
 _START_BARRIER = 2
 
 
-class _Pipelines(NamedTuple):
+class Pipelines(NamedTuple):
     weights: Pipeline
     activations: Pipeline
     """The same stages as `weights`, with barriers of its own."""
@@ -60,6 +60,7 @@ class Tcgen05Gemm(Gemm):
         self.epilogue = TensorMemoryEpilogue(self)
         self.slots = tile.operand_slots(encoding)
         self.decode_warps = tile.decoders * WARPGROUP // WARP
+        self.signallers, self.issuers = tile.group * self.decode_warps, tile.abreast // tile.group
         self.weight_warp = _EPILOGUE_WARPS + self.decode_warps
         self.x_warp, self.mma_warp = self.weight_warp + 1, self.weight_warp + 2
         self.threads = WARP * (self.mma_warp + 1)
@@ -82,13 +83,7 @@ class Tcgen05Gemm(Gemm):
         allocation, earlier_laps = at["tensor_memory_address"], at["earlier_laps"]
 
         self.scheduler.start(problem, schedule)
-        if warp == self.weight_warp:
-            self.tma.set_up(pipelines.weights, (maps.weights,), fillers=1, releases=self.decode_warps)
-        elif warp == self.x_warp:
-            issuers = self.tile.abreast // self.tile.group
-            self.tma.set_up(pipelines.activations, (maps.x, maps.x_strips), fillers=1, releases=issuers)
-        elif warp == self.mma_warp:
-            self._set_up(pipelines)
+        self._set_up(pipelines, maps, warp)
         if cutlass.const_expr(self.tile.group == 2):
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
@@ -121,9 +116,9 @@ class Tcgen05Gemm(Gemm):
     def _leads(self) -> Boolean:
         return self.scheduler.rank() & 1 == 0 if self.tile.group == 2 else Boolean(True)
 
-    def _pipelines(self, at: dict[str, Int32]) -> _Pipelines:
+    def _pipelines(self, at: dict[str, Int32]) -> Pipelines:
         tile = self.tile
-        return _Pipelines(
+        return Pipelines(
             Pipeline.at(at["x"], at["weights"], at["weight_barriers"], tile.stages),
             Pipeline.at(at["x"], at["weights"], at["x_barriers"], tile.stages),
             Barriers.at(at["operand_barriers"], self.slots),
@@ -131,12 +126,19 @@ class Tcgen05Gemm(Gemm):
         )
 
     @cute.jit
-    def _set_up(self, pipelines: _Pipelines) -> None:
-        group = self.tile.group
-        with cute.arch.elect_one():
-            Barriers.set_up(pipelines.operands, self.slots, fillers=group * self.decode_warps, emptiers=1)
-            Barriers.set_up(pipelines.sums, self.tile.accumulators, fillers=1, emptiers=group * WARPGROUP)
-        cute.arch.mbarrier_init_fence()
+    def _set_up(self, pipelines: Pipelines, maps: Maps, warp: Int32) -> None:
+        if warp == self.weight_warp:
+            self.tma.set_up(pipelines.weights, (maps.weights,), fillers=1, releases=self.decode_warps)
+        elif warp == self.x_warp:
+            self.tma.set_up(pipelines.activations, (maps.x, maps.x_strips), fillers=1, releases=self.issuers)
+        elif warp == self.mma_warp:
+            with cute.arch.elect_one():
+                Barriers.set_up(pipelines.operands, self.slots, fillers=self.signallers, emptiers=1)
+                self._set_up_sums(pipelines.sums)
+            cute.arch.mbarrier_init_fence()
+
+    def _set_up_sums(self, sums: Barriers) -> None:
+        sums.set_up(self.tile.accumulators, fillers=1, emptiers=self.tile.group * WARPGROUP)
 
     @cute.jit
     def _start(self, problem: Problem, allocation: Int32, warp: Int32, thread: Int32) -> Int32:
@@ -162,7 +164,7 @@ class Tcgen05Gemm(Gemm):
         self,
         problem: Problem,
         schedule: Schedule,
-        pipelines: _Pipelines,
+        pipelines: Pipelines,
         memory: Int32,
         warp: Int32,
         lane: Int32,
@@ -182,7 +184,7 @@ class Tcgen05Gemm(Gemm):
 
     def _decode_stage(
         self,
-        pipelines: _Pipelines,
+        pipelines: Pipelines,
         memory: Int32,
         stage: PipelineState,
         operand: PipelineState,
@@ -206,7 +208,7 @@ class Tcgen05Gemm(Gemm):
         pipelines.weights.release(stage.slot, when=lane == 0)
 
     @cute.jit
-    def _multiply(self, problem: Problem, schedule: Schedule, pipelines: _Pipelines, memory: Int32) -> None:
+    def _multiply(self, problem: Problem, schedule: Schedule, pipelines: Pipelines, memory: Int32) -> None:
         tile = self.tile
         stage = operand = sums = last = PipelineState.start()
         for turn in cutlass.range(self.scheduler.turns(problem, schedule), unroll=1):
@@ -228,7 +230,7 @@ class Tcgen05Gemm(Gemm):
     @cute.jit
     def _accumulate(
         self,
-        pipelines: _Pipelines,
+        pipelines: Pipelines,
         memory: Int32,
         stage: PipelineState,
         operand: PipelineState,
@@ -237,23 +239,38 @@ class Tcgen05Gemm(Gemm):
         count: Int32,
     ) -> tuple[PipelineState, PipelineState]:
         """Fill one accumulator from `count` stages."""
-        tile, (pair, cluster) = self.tile, self._listeners()
-        if cutlass.const_expr(tile.split_k == 1):
+        pair, _ = self._listeners()
+        if cutlass.const_expr(self.tile.split_k == 1):
             # The fence after the first stage's waits serves this one too.
             cute.arch.mbarrier_wait(barrier_at(pipelines.sums.free, sums.slot), sums.phase ^ 1)
         for k in cutlass.range(count, unroll=1):
-            Pipeline.await_full(pipelines.activations, stage)
-            tensor_memory.await_signal(pipelines.operands.full, operand.slot, operand.phase)
-            with cute.arch.elect_one():
-                a = self._operand_address(memory, operand.slot)
-                x = pipelines.activations.x + stage.slot * self.tma.x_bytes
-                self._multiply_stage(memory + sums.slot * tile.tokens, a, x, shape, add=k > 0)
-                tensor_memory.signal_after_mmas(pipelines.operands.free, operand.slot, pair)
-                tensor_memory.signal_after_mmas(pipelines.activations.free, stage.slot, cluster)
-            stage, operand = PipelineState.after(stage, tile.stages), PipelineState.after(operand, self.slots)
+            stage, operand = self._issue(pipelines, memory, stage, operand, sums, shape, k > 0)
         with cute.arch.elect_one():
             tensor_memory.signal_after_mmas(pipelines.sums.full, sums.slot, pair)
         return stage, operand
+
+    @cute.jit
+    def _issue(
+        self,
+        pipelines: Pipelines,
+        memory: Int32,
+        stage: PipelineState,
+        operand: PipelineState,
+        sums: PipelineState,
+        shape: Int32,
+        add: Boolean,
+    ) -> tuple[PipelineState, PipelineState]:
+        """Start one stage's MMAs, and move on in both rings."""
+        pair, cluster = self._listeners()
+        Pipeline.await_full(pipelines.activations, stage)
+        tensor_memory.await_signal(pipelines.operands.full, operand.slot, operand.phase)
+        with cute.arch.elect_one():
+            a = self._operand_address(memory, operand.slot)
+            x = pipelines.activations.x + stage.slot * self.tma.x_bytes
+            self._multiply_stage(memory + sums.slot * self.tile.tokens, a, x, shape, add)
+            tensor_memory.signal_after_mmas(pipelines.operands.free, operand.slot, pair)
+            tensor_memory.signal_after_mmas(pipelines.activations.free, stage.slot, cluster)
+        return PipelineState.after(stage, self.tile.stages), PipelineState.after(operand, self.slots)
 
     def _listeners(self) -> tuple[Int32 | None, int | None]:
         """Masks of the blocks that this one multiplies for, and of those that fetch its activations."""

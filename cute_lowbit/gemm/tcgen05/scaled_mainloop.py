@@ -3,7 +3,7 @@
 from typing import Any
 
 from cute_lowbit.gemm.block_scaled import STAGES, BlockScaled, first_that_fits
-from cute_lowbit.gemm.common.image import ATOM_COLUMNS, Image, scaling
+from cute_lowbit.gemm.common.image import ATOM_BYTES, ATOM_COLUMNS, Image, scaling
 from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.spec import Encoding, GemmSpec
 from cute_lowbit.gemm.tcgen05.config import COLUMNS, LANES, Tcgen05Tile
@@ -30,6 +30,9 @@ class ScaledTcgen05Tile(Tcgen05Tile):
     def fetched_bytes(self, encoding: Encoding) -> int:
         return self.image(encoding).bytes // self.abreast + self.weight_bytes(encoding)
 
+    def atom_bytes(self, encoding: Encoding) -> int:
+        return self.operand_slots(encoding) * self.image(encoding).words * ATOM_BYTES
+
     def scale_columns(self, encoding: Encoding) -> tuple[int, int]:
         """Where the scales of the weights and of the tokens start in a slot, after the weights' codes."""
         codes = super().operand_columns(encoding)
@@ -37,6 +40,15 @@ class ScaledTcgen05Tile(Tcgen05Tile):
 
     def operand_columns(self, encoding: Encoding) -> int:
         return self.scale_columns(encoding)[1] + ATOM_COLUMNS * self.image(encoding).atoms
+
+    def operand_slots(self, encoding: Encoding) -> int:
+        """Each lap of the ring starts again in the first slot, and comes back to it at least once.
+
+        So the lap's last round of slots is all the lead that the decoders then have over the MMAs.
+        """
+        counts = range(2, min(super().operand_slots(encoding) + 1, self.stages))
+        leads = [(self.stages % count or count, count) for count in counts]
+        return max([(lead, count) for lead, count in leads if lead > 1], default=(1, 1))[1]
 
     def blocks_per_sm(self, encoding: Encoding) -> int:
         return 1
@@ -58,6 +70,6 @@ class ScaledTcgen05(BlockScaled, Tcgen05):
 
 
 def fitted(device: Device, encoding: Encoding, tokens: int, abreast: int) -> ScaledTcgen05Tile:
-    """The deepest stages of which tensor memory holds two."""
+    """The deepest stages of which tensor memory holds two, and as many as fit."""
     tiles = (ScaledTcgen05Tile(tokens, 1, depth, stages, 1, abreast) for depth in (2, 1) for stages in STAGES)
     return first_that_fits(device, encoding, (tile for tile in tiles if tile.operand_slots(encoding) >= 2))

@@ -77,6 +77,8 @@ def _issued(listing, kernel):
     group = min(kernel.blocks, 2)
     # Only a pair's even block multiplies.
     warps = {"UTMALDG": 1, "UBLKCP": 1, "STTM": 4, "UTCOMMA": 1 / group, "OMMA": 8}
+    # One turn of our decoders' loop is a whole lap of the ring.
+    warps["STTM"] /= kernel.tile.stages
     inmost = {name: min((loop for loop in loops if name in loop), key=len, default=[]) for name in warps}
     mmas = inmost["UTCOMMA"].count("UTCOMMA") + warps["OMMA"] * inmost["OMMA"].count("OMMA")
     return sum(warps[name] * len(loop) for name, loop in inmost.items()) / mmas

@@ -26,6 +26,8 @@ KERNELS = [
     *(Kernel("nvfp4", "sm_100a", 64, blocks) for blocks in (1, 2, 4)),
     Kernel("nvfp4", "sm_120a", 32, 1),
 ]
+# Five stages share three slots of tensor memory, so one stage has a slot to itself.
+STAGES = {"sm_100a": 5, "sm_120a": 2}
 pytestmark = pytest.mark.exhaustive
 
 
@@ -41,7 +43,7 @@ def product(choice, x, weights, input_scale, bias, dtype):
 
 def launches(kernel, row_blocks, stages, dtype=torch.bfloat16, cut=None):
     """The quantiser's and the product's. The previous kernel may be using any of their tensors."""
-    tile, k = kernel.tile._replace(stages=2), stages * kernel.tile.depth * UNIT_K
+    tile, k = kernel.tile._replace(stages=STAGES[kernel.target]), stages * kernel.tile.depth * UNIT_K
     n, device = row_blocks * tile.features, Device(kernel.target, kernel.sms(cut.parts if cut else 1))
     weights = torch.zeros(n // UNIT_ROWS, k // UNIT_K * encoding_of("nvfp4").unit_bytes, dtype=torch.uint8)
     tensors = torch.zeros(32, k).bfloat16(), weights, torch.ones(1), torch.zeros(n)
@@ -64,7 +66,7 @@ def objection(kernel, launches):
 def readable(kernel, launch):
     """sentryward can't read our block-scaled `tcgen05.mma`, so an int8 one of the same codes stands in.
 
-    The copies of the tokens' scales go too, which leaves those to the simulator.
+    The copies of scales go too, which leaves those to the simulator.
     """
     if kernel.target == "sm_120a":
         return launch
@@ -80,7 +82,7 @@ def readable(kernel, launch):
 @pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel.blocks == 1], ids=str)
 def test_sentryward_finds_no_race(kernel):
     """It can't read the multicast of a plain bulk copy, which clusters use."""
-    racecheck.assert_race_free(readable(kernel, launches(kernel, 3, 1)[1]))
+    racecheck.assert_race_free(readable(kernel, launches(kernel, 3, 4)[1]))
 
 
 def test_the_quantiser_waits_for_its_input():
@@ -92,7 +94,7 @@ def test_the_quantiser_waits_for_its_input():
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 def test_deleting_any_wait_or_fence_is_caught(kernel):
-    cases = [(3, 1), (3, 1, torch.float32), (1, 3, torch.bfloat16, Cut(3, 1))]
+    cases = [(3, 4), (3, 1, torch.float32), (1, 3, torch.bfloat16, Cut(3, 1))]
     runs = [launches(kernel, *case)[1] for case in cases]
     assert objection(kernel, runs) is None
     lines = runs[0].ptx.split("\n")
@@ -102,7 +104,7 @@ def test_deleting_any_wait_or_fence_is_caught(kernel):
         signals = [
             b for a, b in pairwise(sites) if "bar.warp.sync" in lines[b] and "tcgen05.fence" in lines[a]
         ]
-        assert len(signals) == 1
+        assert len(signals) == STAGES[kernel.target]
         sites = [number for number in sites if number not in signals]
     assert len(sites) >= 12
 
@@ -110,7 +112,7 @@ def test_deleting_any_wait_or_fence_is_caught(kernel):
         broken = [replace(run, ptx=racecheck.without_line(run.ptx, number)) for run in runs]
         rule = objection(kernel, broken)
         if rule or "bar.warp.sync" not in lines[number]:
-            return rule in ORDERING_RULES | PROTOCOL_RULES
+            return rule in ORDERING_RULES | PROTOCOL_RULES | {"proxy-fence"}
         # On the chip the simulator takes a warp's lanes for one, and sentryward does not.
         return next(racecheck.reports(readable(kernel, broken[0])))["result"] in (
             "potential_race",
