@@ -14,7 +14,7 @@ from cute_lowbit.formats.fp4.numbers import EXPONENT_BITS, FRACTION_BITS, LARGES
 from cute_lowbit.gemm.common.image import PIECE_K, Image, QuantiserArguments
 
 _THREADS = 128
-_RUN = 2 * len(BYTE_ORDER)
+_RUN = numbers.NVFP4_BLOCK
 _NAN = 0x7FFFFFFF
 # 2^-127, which is subnormal in fp32.
 _LEAST_MXFP4_SCALE = 1 << FRACTION_BITS - 1
@@ -93,7 +93,9 @@ class QuantiseToFp4:
             scale, divisor = _scale_and_divisor(values[first : first + block], input_scale)
             quotients += _quotients(values[first : first + block], divisor)
             scales.append(scale)
-        pairs = [quotients[run + 2 * byte :][:2] for run in range(0, PIECE_K, _RUN) for byte in BYTE_ORDER]
+        pairs = [
+            quotients[run + 2 * byte :][:2] for run in range(0, PIECE_K, block) for byte in BYTE_ORDER[block]
+        ]
         codes = [small_floats.to_e2m1(pairs[first : first + 4]) for first in range(0, len(pairs), 4)]
         if block == numbers.MXFP4_BLOCK:
             return codes, ptx.bitcast(scales[0], Int32) >> FRACTION_BITS

@@ -24,7 +24,7 @@ _REBIAS = 127 - 15
 _LEAST_MXFP4_SCALE = 0x0040
 # Codes reach 6, so fp16 holds some weights whose scale it holds only when that is 2^3 times as large.
 _LIFT_OF_TRUE_CODES = 3
-# For `prmt`: the bytes of row g and of row g + 8 in two lanes' words, and what swaps those words.
+# For `prmt`: the bytes of row g and of row g + 8 in two words, and what swaps those words.
 _ROW_SELECTORS, _OTHER_WORD = (0x6240, 0x7351), 0x4444
 
 
@@ -119,10 +119,13 @@ class CodesDecoder(ScaledDecoder):
         self.layout = Layout(block)
 
     def load(self, unit: Int32, lane: Int32, table: Int32) -> tuple[list, list[Int32]]:
+        halves = (0, HALF_BYTES + self.layout.scale_bytes)
+        if self.layout.block == MXFP4_BLOCK:
+            own = [memory.read("shared", unit + lane * _READ_BYTES + half, _READ_BYTES) for half in halves]
+            return [(words[:2], words[2:]) for words in own], list(map(Int32, _ROW_SELECTORS))
         # Rows g and g + 2 lie in the same banks, so one of them reads its two shares the other way round.
         swaps = lane >> 3 & 1
         shares = [unit + ((lane & 28 | (lane & 1) << 1 | swaps ^ i) << 4 | (lane & 2) << 2) for i in (0, 1)]
-        halves = (0, HALF_BYTES + self.layout.scale_bytes)
         codes = [[ptx.load("shared", share + half, 2) for share in shares] for half in halves]
         return codes, [Int32(selector) ^ swaps * _OTHER_WORD for selector in _ROW_SELECTORS]
 

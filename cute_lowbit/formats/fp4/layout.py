@@ -6,9 +6,10 @@ A unit holds, in this order:
 - its scales, as [g][row g or g + 8][block];
 - the codes of the other 64 inputs. A row's last unit goes without these if it has no such inputs.
 
-The same bytes feed a block-scaled MMA, whose step is 64 inputs. Its lane `4g + t` reads the 8 bytes at
-`8 * (t // 2)` of lanes `4g + 2 * (t % 2)` and the next, and one `prmt` makes each register. That shuffles
-inputs only within a run of 16, which the quantiser of activations does too. Scales are ready as they lie.
+The same bytes feed a block-scaled MMA, whose step is 64 inputs, at one `prmt` for each register. For MXFP4
+a lane reads its own 16 bytes. For NVFP4, lane `4g + t` reads the 8 bytes at `8 * (t // 2)` of lanes
+`4g + 2 * (t % 2)` and the next. That shuffles inputs only within a block, which the quantiser of activations
+does too. Scales are ready as they lie.
 """
 
 from typing import NamedTuple
@@ -16,15 +17,18 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from cute_lowbit.formats.fp4.numbers import NVFP4_BLOCK
+from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, BlockScale, Encoding
 from cute_lowbit.layers import cpu
 from cute_lowbit.runtime.hardware import ceil_div
 
 HALF_K = UNIT_K // 2
 HALF_BYTES = UNIT_ROWS * HALF_K // 2
-BYTE_ORDER = (0, 1, 4, 5, 2, 3, 6, 7)
-"""In which a block-scaled MMA meets the bytes of 16 inputs."""
+BYTE_ORDER = {
+    NVFP4_BLOCK: (0, 1, 4, 5, 2, 3, 6, 7),
+    MXFP4_BLOCK: (0, 8, 4, 12, 1, 9, 5, 13, 2, 10, 6, 14, 3, 11, 7, 15),
+}
+"""In which a block-scaled MMA meets the bytes of a block."""
 MOST_PLAIN_EXPONENT = 128
 """Up to this MXFP4 scale, a code needs one multiplication."""
 
