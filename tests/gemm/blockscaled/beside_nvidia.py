@@ -68,7 +68,7 @@ def _fetched(target, multiply):
     return sum(tile.inside[1].size for tile in tiles if tile.inside) / shares
 
 
-def _issued(listing, kernel):
+def issued(listing, kernel):
     """Every loop over stages, in the machine code, times the warps that run it. No wait is retried."""
     code = [(int(at, 16), name, rest) for at, name, rest in _INSTRUCTION.findall(listing)]
     end = max(at for at, name, _ in code if name == "EXIT")
@@ -85,9 +85,9 @@ def _issued(listing, kernel):
 
 
 def _figures(kernel, built, stages, multiply):
-    issued = _issued(sass.listing(built, kernel.target), kernel)
+    count = issued(sass.listing(built, kernel.target), kernel)
     return Figures(
-        _fetched(kernel.target, multiply), issued, stages, sass.registers_and_spills(built, kernel.target)[0]
+        _fetched(kernel.target, multiply), count, stages, sass.registers_and_spills(built, kernel.target)[0]
     )
 
 

@@ -1,9 +1,27 @@
-"""We ask no more of L2 than NVIDIA's kernel for the same tile does."""
+"""We ask no more of L2 than NVIDIA's kernel for the same tile does, and issue what the manual says."""
 
 import pytest
 
-from tests.gemm.blockscaled.beside_nvidia import nvidias, ours
+from cute_lowbit.gemm import select
+from tests.gemm.blockscaled.beside_nvidia import issued, nvidias, ours
 from tests.gemm.blockscaled.cases import Kernel, encoding_of
+from tests.support import sass
+
+
+@pytest.mark.parametrize(
+    ("kernel", "most"),
+    [
+        (Kernel("nvfp4", "sm_100a", 128, 2), 97),
+        (Kernel("nvfp4", "sm_100a", 192, 2), 131),
+        (Kernel("mxfp4", "sm_100a", 192, 2), 86),
+    ],
+    ids=str,
+)
+def test_instructions_for_each_mma(kernel, most):
+    listing = sass.listing(select.recipe(encoding_of(kernel.name), kernel.tile), kernel.target)
+    # The count holds only for a lap that the compiler has not copied.
+    assert listing.count("STTM") == 2 * kernel.tile.stages
+    assert issued(listing, kernel) <= most
 
 
 @pytest.mark.exhaustive

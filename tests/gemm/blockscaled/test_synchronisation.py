@@ -80,9 +80,10 @@ def readable(kernel, launch):
 
 
 @pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel.blocks == 1], ids=str)
-def test_sentryward_finds_no_race(kernel):
+@pytest.mark.parametrize("stages", [1, 4])
+def test_sentryward_finds_no_race(kernel, stages):
     """It can't read the multicast of a plain bulk copy, which clusters use."""
-    racecheck.assert_race_free(readable(kernel, launches(kernel, 3, 4)[1]))
+    racecheck.assert_race_free(readable(kernel, launches(kernel, 3, stages)[1]))
 
 
 def test_the_quantiser_waits_for_its_input():
@@ -94,7 +95,7 @@ def test_the_quantiser_waits_for_its_input():
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 def test_deleting_any_wait_or_fence_is_caught(kernel):
-    cases = [(3, 4), (3, 1, torch.float32), (1, 3, torch.bfloat16, Cut(3, 1))]
+    cases = [(3, 4), (3, 1), (3, 1, torch.float32), (1, 3, torch.bfloat16, Cut(3, 1))]
     runs = [launches(kernel, *case)[1] for case in cases]
     assert objection(kernel, runs) is None
     lines = runs[0].ptx.split("\n")
