@@ -12,11 +12,14 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "bench" / "results"
 
 BEGIN, END = "<!-- bench:begin -->", "<!-- bench:end -->"
-_HEADLINE_OPS = ("w2a8_forward", "w4a16", "w4a16_actorder", "nvfp4", "qtip2_layer", "qtip4_layer")
-_PLOTTED_OPS = ("w2a8", "w4a16", "qtip2")
+_HEADLINE_OPS = (
+    *("w2a8_forward", "w4a16", "w4a16_actorder", "nvfp4"),
+    *("exl3_4", "qtip2_layer", "moe_int4_layer"),
+)
+_PLOTTED_OPS = ("w2a8", "w4a16")
 _TABULATED_OPS = (
-    *("w2a8", "w2a8_chain", "w2a8_host", "w4a16", "reconstruct", "nvfp4", "fp8", "qtip2", "decode2"),
-    *("packbits", "segment_packbits", "unpackbits", "moe_int4", "moe_mxfp4"),
+    *("w2a8", "w2a8_chain", "w2a8_host", "w4a16", "reconstruct", "decode2"),
+    *("packbits", "segment_packbits", "unpackbits"),
 )
 _SPEEDUPS = (
     "The best peer's time over ours in the same run: the geometric mean over shapes (and the worst shape)."
@@ -60,7 +63,7 @@ def update_docs(results: Path, root: Path = ROOT) -> list[Path]:
     paths += sorted(results.glob(f"{SWEEPS}/*.json"))
     if not paths:
         raise ValueError(f"{results} holds no record; run `python -m bench` on a GPU first")
-    records = sorted(map(Record.load, paths), key=lambda record: record.device)
+    records = sorted(map(Record.load, paths), key=lambda record: (record.device, record.seed is None))
     pages = [root / "README.md", root / "docs" / "benchmarks.md"]
     _replace_between_markers(pages[0], [part for record in records for part in _headline(record, root)])
     _replace_between_markers(pages[1], [part for record in records for part in _details(record, root)])
@@ -74,16 +77,11 @@ def _plot_name(record: Record, subject: str) -> str:
 def _headline(record: Record, root: Path) -> list[str]:
     from cute_lowbit.measure import plots
 
-    if record.seed is not None:
-        return [ratios(record)]
-    ops = [OPS[name] for name in _HEADLINE_OPS]
-    name = _plot_name(record, "speedup")
-    plots.speedups(record, ops, root / "docs" / name)
-    return [
-        f"![The best peer's time over ours on {record.device}](docs/{name})",
-        _SPEEDUPS,
-        tables.speedups(record, {op.title: op.cells() for op in ops}),
-    ]
+    if record.seed is None:
+        return [_SPEEDUPS, tables.speedups(record, {OPS[op].title: OPS[op].cells() for op in _HEADLINE_OPS})]
+    name = _plot_name(record, "sweep")
+    plots.sweep(record, root / "docs" / name)
+    return [f"![The best peer's time over ours on {record.device}](docs/{name})", ratios(record)]
 
 
 def _details(record: Record, root: Path) -> list[str]:

@@ -319,10 +319,7 @@ def test_report_rewrites_only_what_lies_between_the_markers(tmp_path):
         assert text.endswith(f"{report.END}\nafter\n")
         assert "stale" not in text
         assert "2.83x" in text
-    assert {plot.name for plot in (tmp_path / "docs/plots").iterdir()} == {
-        "test-gpu-speedup.svg",
-        "test-gpu-w2a8.svg",
-    }
+    assert [plot.name for plot in (tmp_path / "docs/plots").iterdir()] == ["test-gpu-w2a8.svg"]
 
 
 @pytest.mark.parametrize("seed", range(-2, 30))
@@ -382,3 +379,4 @@ def test_the_report_gives_a_sweep_by_band(tmp_path):
         assert "--seed 7" in text
         assert "| w2a8 | 4.00x (2.00) | 0.50x (0.50) | - | - | - | no ratio at 128x256, M=1024 | 5 |" in text
         assert "| 0.95x (0.95) | 0.95x at 384x128, M=8192 | 1 |" in text
+    assert "W4A16, symmetric" in (tmp_path / "docs/plots/test-gpu-sweep.svg").read_text()

@@ -93,7 +93,7 @@ def grouped_product(
     elif groups.tokens > STREAMED_TOKENS:
         tile = _persistent(choice, spec, groups.tokens)
     elif isinstance(groups, Sorted):
-        tile = sorted_tile(device, spec.encoding, spec.k, groups.tokens)
+        tile = sorted_tile(device, spec.encoding, spec.k, groups.tokens, gate is not None)
     else:
         rows = ceil_div(spec.n // UNIT_ROWS, max(device.sm_count // groups.most_tiles, 1))
         tile = routed_tile(device, spec.encoding, spec.k) or streaming_tile(

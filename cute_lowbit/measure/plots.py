@@ -1,7 +1,7 @@
 """Plots of a record. Importing this needs matplotlib."""
 
-import statistics
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ from matplotlib.figure import Figure
 
 from cute_lowbit.measure import tables
 from cute_lowbit.measure.cases import FLOOR, OURS, Cell, Op
+from cute_lowbit.measure.catalogue import OPS
 from cute_lowbit.measure.records import Record
+from cute_lowbit.measure.sweep import BANDS
 
 _MARKERS = "osD^v"
 
@@ -40,19 +42,21 @@ def times(record: Record, op: Op, path: Path) -> bool:
     return True
 
 
-def speedups(record: Record, ops: Sequence[Op], path: Path) -> None:
-    """The best peer's time over ours against M, with a line per operation."""
+def sweep(record: Record, path: Path) -> None:
+    """The best peer's time over ours against M, with a point for every cell."""
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     panel = figure.subplots()
-    for op in ops:
-        if ratios := tables.speedups_by_m(record, op.cells()):
-            means = [statistics.geometric_mean(values) for values in ratios.values()]
-            panel.plot(list(ratios), means, marker="o", label=op.title)
+    for op, marker in zip(dict.fromkeys(cell.op for cell in record.cells), cycle(_MARKERS)):
+        ratios = {cell: tables.speedup(results) for cell, results in record.cells.items() if cell.op == op}
+        points = [(cell.m, ratio) for cell, ratio in ratios.items() if ratio]
+        panel.scatter(
+            [m for m, _ in points], [r for _, r in points], s=16, marker=marker, label=OPS[op].title
+        )
     panel.axhline(1, color="gray", linestyle=":", label="best peer")
     panel.set(
-        title=record.device, ylabel="best peer's time over ours\n(geometric mean over shapes)", ylim=(0, None)
+        title=f"Real models' layers on {record.device}", ylabel="best peer's time over ours", ylim=(0, None)
     )
-    _token_axis(panel, sorted({m for op in ops for m in op.ms}))
+    _token_axis(panel, [1, *(band[-1] for band in BANDS)])
     panel.legend()
     _save(figure, path)
 

@@ -15,7 +15,7 @@ from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, launch
 from cute_lowbit.runtime.recipe import Recipe
 
 BLOCK_EXPERTS = 8
-# Registers hold a block's weights, and each few tokens read them anew. No size has been timed on a GPU.
+# Registers hold a block's weights, and each few tokens read them anew. These sizes are not tuned.
 _MOST_TOKENS, _MOST_INPUTS, _MOST_EXPERTS = 256, 8192, 1024
 
 

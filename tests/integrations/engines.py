@@ -144,3 +144,14 @@ def simulating(folder, **options):
         loaded = launch.entry_point.cache_info().currsize
         answers = generate(llm)
         return answers, len(simulation.launches), launch.entry_point.cache_info().currsize - loaded
+
+
+def benchmarking():
+    from bench import serving
+
+    torch.compiler.set_stance("force_eager")
+    serving.KERNELS["cute_lowbit"]["enforce_eager"] = True
+    serving.BATCHES, serving.FEW_STEPS, serving.STEPS, serving.PREFILL = (1, 3), 1, 24, 256
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "moe_intermediate_size": 128, "vocab_size": 32000}
+    llm = serving.start("qwen", "cute_lowbit", None, num_hidden_layers=1, num_experts=8, **sizes)
+    return serving.likeliest(llm), serving.measure(llm)

@@ -271,3 +271,11 @@ def post(server, port, body):
                 raise
         time.sleep(1)
     pytest.fail(f"the server did not come up; its status is {server.poll()}")
+
+
+def test_the_benchmark_of_an_engine():
+    likeliest, row = run(engines.benchmarking)
+    first, again, *others = ([token for token, _ in each] for each in likeliest)
+    assert first == again not in others
+    assert row.keys() == {"tokens_per_s_1", "tokens_per_s_3", "prefill_ms"}
+    assert min(row.values()) > 0

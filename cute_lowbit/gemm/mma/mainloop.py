@@ -160,12 +160,11 @@ def _first_that_fits(device: Device, encoding: Encoding, tiles: Iterable[MmaTile
     return next(fitting, None)
 
 
-def sorted_tile(device: Device, encoding: Encoding, k: int, tokens: int) -> MmaTile:
-    """For a few tokens of each of many experts. Narrow blocks even out the SMs' shares, if K is long."""
+def sorted_tile(device: Device, encoding: Encoding, k: int, tokens: int, is_gated: bool) -> MmaTile:
+    """For a few tokens of each of many experts. Gate and up, with a long K, gain from narrow blocks."""
     encoding, units = encoding.streamed or encoding, ceil_div(k, UNIT_K)
-    narrow = [(2, 2, 3, 2)] * (
-        units >= _LONG_UNITS and not (encoding.table_bytes or encoding.extra_registers)
-    )
+    is_light = not (encoding.table_bytes or encoding.extra_registers)
+    narrow = [(2, 2, 3, 2)] * (is_gated and is_light and units >= _LONG_UNITS)
     tiles = (
         MmaTile(tokens, row_tiles, row_warps, parts, 1, stages, blocks)
         for row_tiles, row_warps, blocks, parts in (*narrow, *product((2, 1), [4], (2, 1), (2, 1)))
