@@ -58,8 +58,10 @@ class Worker:
                     held.data.random_(-(2**31), 2**31)
             elif "norm" in name:
                 held.data.fill_(1)
+            elif "scales" in name:  # As our plug-in draws its own.
+                held.data.normal_(std=(128 * held.shape[-2]) ** -0.5 / 8)
             else:
-                held.data.normal_(std=1.0 if "embed" in name else 0.001 if "scales" in name else 0.02)
+                held.data.normal_(std=1.0 if "embed" in name else 0.02)
 
 
 def start(name: str, kernels: str, folder: Path | None, **changes: Any) -> Any:

@@ -160,6 +160,6 @@ class RandomSource(Source):
                 "qweight": torch.randint(-(2**31), 2**31, words, dtype=torch.int32, device=device),
                 "qzeros": fields.write_fields(zeros.byte(), bits).T.contiguous(),
                 # With one sign, the codes' mean would build up until all tokens went to the same experts.
-                "scales": (torch.randn(groups[::-1], device=device) / (3 * middle * k**0.5)).half(),
+                "scales": (torch.randn(groups[::-1], device=device) / (middle * k**0.5)).half(),
                 "g_idx": (order // size).to(device, torch.int32),
             }
