@@ -10,6 +10,7 @@ from cute_lowbit import simulate
 from cute_lowbit.formats import registry
 from cute_lowbit.gemm import first_use, grouped, select
 from cute_lowbit.gemm.arguments import Routed, Scales, Sorted
+from cute_lowbit.gemm.wgmma.mainloop import fitted
 from cute_lowbit.layers.format import from_key
 from cute_lowbit.ops import quantize
 from cute_lowbit.ops.steps import Gate
@@ -17,7 +18,7 @@ from cute_lowbit.runtime.devices import Device, device_for
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Choice, buffer, call, every_plan
 from tests.support import sass
-from tests.support.machines import GPU, SIMULATED, crossed, sampled
+from tests.support.machines import GPU, SIMULATED, WGMMA, crossed, sampled
 
 EXPERTS, N, K = 4, 160, 384
 GATE = Gate("swiglu_oai", limit=1.0)
@@ -107,7 +108,24 @@ _CASES = product(["gptq", "gptq8", "bitnet", "nvfp4", "fp8"], [8, 16, 32, 64, 12
     [case for case in crossed(SIMULATED + GPU, _CASES, _SAMPLED) if can_stream(*case.values[::2])],
 )
 def test_sorted_tokens_meet_their_experts(machine, sample, tokens, is_gated):
-    stack, gate = Stack(sample, machine), GATE if is_gated else None
+    assert_sorted_tokens_are_right(Stack(sample, machine), tokens, GATE if is_gated else None)
+
+
+_FINE_SHAPES = [(48, 2, 2), (64, 2, 2), (80, 1, 3), (96, 2, 2), (144, 1, 3), (192, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("machine", "tokens", "row_tiles", "warpgroups"), crossed(WGMMA, _FINE_SHAPES, [("sm_90a", 64, 2, 2)])
+)
+def test_hoppers_finer_tiles_take_experts_and_a_gate(machine, monkeypatch, tokens, row_tiles, warpgroups):
+    def tile(choice, spec, _):
+        return fitted(choice.device, spec.encoding, tokens, row_tiles, warpgroups, 1)
+
+    monkeypatch.setattr(grouped, "_persistent", tile)
+    assert_sorted_tokens_are_right(Stack("gptq", machine), tokens, GATE)
+
+
+def assert_sorted_tokens_are_right(stack, tokens, gate):
     for counts in ([3, 0, tokens + 1, tokens], [0, 0, 0, 1], [0] * EXPERTS):
         # Routes to no expert leave rows over, which nobody has written.
         ids = torch.cat([torch.arange(EXPERTS).repeat_interleave(torch.tensor(counts)), torch.full((5,), -1)])

@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from cute_lowbit import simulate
 from cute_lowbit.formats import registry
-from cute_lowbit.gemm.mma.config import MmaTile
 from cute_lowbit.gemm.wgmma.config import WgmmaTile
 from cute_lowbit.layers.fused import Projection
 from cute_lowbit.ops.rowwise import rowwise
@@ -175,8 +174,8 @@ def block_of(sample, hidden, inner, keys):
     ]
 
 
-# Bytes, all outside the loop of MMAs. To avoid them would cost the first a pass over its outputs.
-KNOWN_SPILLS = {WgmmaTile(192, 1, 3, 1, 6, 1): 48, MmaTile(32, 1, 3, 3, 1, 3, 2): 8}
+# Bytes, all outside the loop of MMAs. To avoid them would cost a pass over its outputs.
+KNOWN_SPILLS = {WgmmaTile(192, 1, 3, 1, 6, 1): 48}
 
 
 @pytest.mark.exhaustive

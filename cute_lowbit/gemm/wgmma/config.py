@@ -14,6 +14,8 @@ from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding
 from cute_lowbit.runtime.hardware import LARGEST_SHARED_BYTES, REGISTER_FILE, WARPGROUP, ceil_div, shared_room
 
 PRODUCER_REGISTERS = 24
+GATE_REGISTERS = 4
+"""What a gate in the epilogue adds to a tile's `registers_needed`."""
 
 
 class WgmmaTile(NamedTuple):

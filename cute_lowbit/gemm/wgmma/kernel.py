@@ -24,7 +24,7 @@ from cute_lowbit.gemm.common.tma import Maps, TmaProducer
 from cute_lowbit.gemm.common.warpgroup_epilogue import Consumer, WarpgroupEpilogue
 from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.spec import Encoding, Problem, Schedule
-from cute_lowbit.gemm.wgmma.config import PRODUCER_REGISTERS, WgmmaTile
+from cute_lowbit.gemm.wgmma.config import GATE_REGISTERS, PRODUCER_REGISTERS, WgmmaTile
 from cute_lowbit.runtime.hardware import REGISTER_FILE, WARP, WARPGROUP
 
 _TABLE_BARRIER, _LEAD_BARRIER = 8, 9
@@ -41,7 +41,8 @@ class WgmmaGemm(Gemm):
         self.reads_ahead, self.in_flight = tile.reads_ahead(encoding), tile.batches_in_flight(encoding)
         # Large accumulators need the producers' registers, which only a whole warpgroup can give up.
         even_share = REGISTER_FILE // (self.consumer_threads + WARPGROUP)
-        self.moves_registers = tile.warpgroups > 1 and tile.registers_needed(encoding) > even_share - 24
+        needed = tile.registers_needed(encoding) + GATE_REGISTERS * (fusion.gate is not None)
+        self.moves_registers = tile.warpgroups > 1 and needed > even_share - 24
         self.consumer_registers = tile.most_registers()
         self.threads = self.consumer_threads + (WARPGROUP if self.moves_registers else 2 * WARP)
 

@@ -8,7 +8,7 @@ from cute_lowbit.gemm.cost import Rates
 from cute_lowbit.gemm.mainloop import Mainloop
 from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.spec import UNIT_K, Arguments, Encoding, GemmSpec
-from cute_lowbit.gemm.wgmma.config import WgmmaTile
+from cute_lowbit.gemm.wgmma.config import GATE_REGISTERS, WgmmaTile
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.hardware import shared_room
 
@@ -23,8 +23,6 @@ _SHAPES = [
 ]
 _LEAST_UNITS_PER_PART = 4
 _MOST_STAGES = 8
-# What a gate needs beside the division of integer sums.
-_GATE_REGISTERS = 4
 # By the operand's size: the stages that cover an epilogue.
 _LEADS = {1: 2, 2: 1}
 
@@ -65,7 +63,7 @@ class Wgmma(Mainloop[WgmmaTile]):
 
     def for_groups(self, tile: WgmmaTile, device: Device, encoding: Encoding) -> WgmmaTile | None:
         has_room = (
-            tile.registers_needed(encoding) + _GATE_REGISTERS * encoding.is_integer <= tile.most_registers()
+            tile.registers_needed(encoding) + GATE_REGISTERS * encoding.is_integer <= tile.most_registers()
         )
         return tile if tile.split_k == 1 and tile.warpgroups < 4 and has_room else None
 
