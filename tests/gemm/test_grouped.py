@@ -184,6 +184,7 @@ def test_tiles_grow_with_an_experts_share_and_a_warm_up_finds_them_all():
 
     assert [tokens(m) for m in (1, 2, 64, 128, 256, 512, 1024)] == [1, 8, 8, 16, 32, 48, 80]
     assert tokens(2048) == 144, "half of the experts would need a second tile of 128"
+    assert tokens(8192) == 192
     warmed = {plan.recipes for plan in every_plan(planner, choice)}
     assert {planner(choice, m).recipes for m in range(1, 9000, 23)} <= warmed
 

@@ -41,7 +41,9 @@ class WgmmaGemm(Gemm):
         self.reads_ahead, self.in_flight = tile.reads_ahead(encoding), tile.batches_in_flight(encoding)
         # Large accumulators need the producers' registers, which only a whole warpgroup can give up.
         even_share = REGISTER_FILE // (self.consumer_threads + WARPGROUP)
-        needed = tile.registers_needed(encoding) + GATE_REGISTERS * (fusion.gate is not None)
+        # Experts' tiles take a gate without spilling as they are.
+        is_tight = fusion.gate is not None and fusion.scheduler is None
+        needed = tile.registers_needed(encoding) + GATE_REGISTERS * is_tight
         self.moves_registers = tile.warpgroups > 1 and needed > even_share - 24
         self.consumer_registers = tile.most_registers()
         self.threads = self.consumer_threads + (WARPGROUP if self.moves_registers else 2 * WARP)
