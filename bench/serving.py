@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from bench.models import MODELS
+
 BATCHES = (1, 16, 64)
 PROMPT, FEW_STEPS, STEPS, PREFILL = 128, 16, 112, 2048
 KERNELS = {
@@ -21,30 +23,11 @@ KERNELS = {
     "marlin": {"linear_backend": "marlin"},
     "default": {},
 }
-_SHARED = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 8192, "dtype": "float16"}
-CONFIGS: dict[str, dict[str, Any]] = {
-    "llama": {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "num_hidden_layers": 32,
-        "hidden_size": 4096,
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "vocab_size": 128256,
-    },
-    "qwen": {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "model_type": "qwen3_moe",
-        "num_hidden_layers": 48,
-        "hidden_size": 2048,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
-        "num_key_value_heads": 4,
-        "vocab_size": 151936,
-    },
+CONFIGS = {
+    "llama": MODELS["Llama-3-8B, act-order GPTQ"].config | {"architectures": ["LlamaForCausalLM"]},
+    "qwen": MODELS["Qwen3-30B-A3B, GPTQ"].config | {"architectures": ["Qwen3MoeForCausalLM"]},
 }
+_SHARED = {"head_dim": 128, "max_position_embeddings": 8192, "dtype": "float16"}
 
 
 class Worker:
