@@ -41,7 +41,7 @@ class Worker:
                     held.data.random_(-(2**31), 2**31)
             elif "norm" in name:
                 held.data.fill_(1)
-            elif "scales" in name:  # As our plug-in draws its own.
+            elif "scales" in name and held.dim() > 1:  # vLLM's own, drawn as our plug-in draws them.
                 held.data.normal_(std=(128 * held.shape[-2]) ** -0.5 / 8)
             else:
                 held.data.normal_(std=1.0 if "embed" in name else 0.02)
