@@ -51,5 +51,5 @@ def round_bytes(tokens: int, features: int) -> int:
 
 
 def scale_buffer_bytes(tokens: int, features: int) -> int:
-    """The epilogue's two words per token and two per feature."""
+    """The epilogue's two words per feature, and two per token that has a scale."""
     return whole_lines(8 * (tokens + features))

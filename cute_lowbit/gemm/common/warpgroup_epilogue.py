@@ -34,15 +34,17 @@ class WarpgroupEpilogue(Epilogue):
 
     def __init__(self, gemm: Gemm, batches: int = 1) -> None:
         self.tile = tile = gemm.tile
-        self.scheduler = gemm.scheduler
-        super().__init__(gemm, WARPGROUP, tile.share, tile.group_features, tile.round_tokens)
-        self.in_registers = RegisterEpilogue.for_each_output(gemm, self, tile.round_tokens)
+        self.scheduler, self.round_tokens = gemm.scheduler, tile.round_tokens(gemm.encoding)
+        super().__init__(gemm, WARPGROUP, tile.share, tile.group_features, self.round_tokens)
+        self.in_registers = RegisterEpilogue.for_each_output(gemm, self, self.round_tokens)
         self.stream_k = StreamK(gemm, tile.warpgroups, batches)
 
     def consumer(self, at: dict[str, Int32], thread: Int32, group: Int32) -> Consumer:
         """Each warpgroup has its own part of the regions `staging` and `scale_buffer`."""
-        staging = at["staging"] + group * round_bytes(self.tile.round_tokens, self.features)
-        scale_buffer = at["scale_buffer"] + group * scale_buffer_bytes(self.tokens, self.features)
+        staging = at["staging"] + group * round_bytes(self.round_tokens, self.features)
+        scale_buffer = at["scale_buffer"] + group * scale_buffer_bytes(
+            self.tokens * self.divided, self.features
+        )
         return Consumer(thread & 127, group, EpilogueSmem(staging, scale_buffer))
 
     def corner(self, work: Work, me: Consumer) -> tuple[Int32, Int32]:
@@ -79,13 +81,13 @@ class WarpgroupEpilogue(Epilogue):
         take_first_fit(self.in_registers, fits, self._in_registers, self._staged, (problem, sums, corner, me))
 
     def _round(self, sums: list, start: int) -> list:
-        return [row[start // 8 : (start + self.tile.round_tokens) // 8] for row in sums]
+        return [row[start // 8 : (start + self.round_tokens) // 8] for row in sums]
 
     def _in_registers(
         self, short: RegisterEpilogue, problem: Problem, sums: list, corner: tuple, me: Consumer
     ) -> None:
         patch = short.open(problem, me.smem.scale_buffer, me.smem.staging, me.thread, corner)
-        for index, start in enumerate(range(0, self.tile.share, self.tile.round_tokens)):
+        for index, start in enumerate(range(0, self.tile.share, self.round_tokens)):
             short.finish(problem, patch, self._round(sums, start), index, lambda: _sync(me))
 
     @cute.jit
@@ -93,11 +95,11 @@ class WarpgroupEpilogue(Epilogue):
         tile, (staging, scale_buffer) = self.tile, me.smem
         patch = staging + (me.thread >> 5) * (4 * UNIT_ROWS * tile.row_tiles)
         tokens = cutlass.min(problem.m - corner[0], tile.share)
-        for start in cutlass.range(0, tokens, tile.round_tokens, unroll=1):
-            for first_token in cutlass.range_constexpr(0, tile.share, tile.round_tokens):
+        for start in cutlass.range(0, tokens, self.round_tokens, unroll=1):
+            for first_token in cutlass.range_constexpr(0, tile.share, self.round_tokens):
                 if start == first_token:
                     self.stage(patch, me.thread & 31, self._round(sums, first_token))
             _sync(me)
-            extent = (cutlass.min(tokens - start, tile.round_tokens), problem.n - corner[1])
+            extent = (cutlass.min(tokens - start, self.round_tokens), problem.n - corner[1])
             self.drain(problem, [staging], "shared", scale_buffer, me.thread, corner, extent, start)
             _sync(me)

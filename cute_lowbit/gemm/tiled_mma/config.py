@@ -28,8 +28,7 @@ class TiledMmaTile(NamedTuple):
     def split_k(self) -> int:
         return 1
 
-    @property
-    def round_tokens(self) -> int:
+    def round_tokens(self, encoding: Encoding) -> int:
         return 16
 
     @property
@@ -53,7 +52,7 @@ class TiledMmaTile(NamedTuple):
             table=encoding.table_bytes,
             x=self.stages * self.tokens * SWIZZLE_BYTES,
             weights=self.weight_slots(encoding) * self.features // UNIT_ROWS * encoding.unit_bytes,
-            staging=self.warpgroups * round_bytes(self.round_tokens, self.group_features),
+            staging=self.warpgroups * round_bytes(self.round_tokens(encoding), self.group_features),
             scale_buffer=self.warpgroups * scale_buffer_bytes(self.tokens, self.group_features),
         )
 

@@ -36,7 +36,7 @@ class ScaledMmaTile(TiledMmaTile):
         return Regions(
             x=self.stages * self.x_bytes(encoding),
             weights=self.stages * self.weight_bytes(encoding),
-            staging=self.warpgroups * round_bytes(self.round_tokens, self.group_features),
+            staging=self.warpgroups * round_bytes(self.round_tokens(encoding), self.group_features),
             scale_buffer=self.warpgroups * scale_buffer_bytes(self.tokens, self.group_features),
             barriers=BARRIER_BYTES,
         )

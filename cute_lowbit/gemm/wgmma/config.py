@@ -44,10 +44,10 @@ class WgmmaTile(NamedTuple):
         """The most tokens that one block finishes."""
         return 16 * ceil_div(self.tokens, 16 * self.split_k)
 
-    @property
-    def round_tokens(self) -> int:
-        """Tokens whose sums are staged at once."""
-        return 32 if self.share % 32 == 0 and self.row_tiles == 1 else 16
+    def round_tokens(self, encoding: Encoding) -> int:
+        """Tokens whose sums are staged at once. The largest stages need the room for a third."""
+        has_room = self.row_tiles == 1 and self.x_bytes(encoding) < 2**16
+        return 32 if self.share % 32 == 0 and has_room else 16
 
     def reads_ahead(self, encoding: Encoding) -> bool:
         """Narrow MMAs don't hide the wait for a unit if it has few of them, or if look-ups queue with it."""
@@ -75,8 +75,9 @@ class WgmmaTile(NamedTuple):
             x=self.stages * self.x_bytes(encoding),
             weights=self.stages * self.weight_bytes(encoding),
             partial_sums=4 * (self.split_k - 1) * self.share * self.features,
-            staging=self.warpgroups * round_bytes(self.round_tokens, self.group_features),
-            scale_buffer=self.warpgroups * scale_buffer_bytes(self.share, self.group_features),
+            staging=self.warpgroups * round_bytes(self.round_tokens(encoding), self.group_features),
+            scale_buffer=self.warpgroups
+            * scale_buffer_bytes(self.share * encoding.is_integer, self.group_features),
             barriers=BARRIER_BYTES - 8,
             split_k_barrier=8,
         )
