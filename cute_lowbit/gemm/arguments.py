@@ -105,6 +105,8 @@ class Operands(NamedTuple):
     """Of the output's features."""
     groups: Sorted | Routed | None = None
     """The weights, bias and feature scales then hold each expert's rows in turn."""
+    transforms: bool = False
+    """As in `Fusion`. Only for a product that `takes_transform`."""
 
     @property
     def m(self) -> int:
@@ -137,6 +139,7 @@ class Operands(NamedTuple):
             self.source.kind(self.x.dtype) if self.source else None,
             steps if self.has_steps else None,
             self.groups.scheduler if self.groups else None,
+            self.transforms,
         )
 
     def problem(self) -> Problem:

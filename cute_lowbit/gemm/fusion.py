@@ -43,6 +43,8 @@ class Fusion(NamedTuple):
     steps: Steps | None = None
     scheduler: str | None = None
     """The dotted name of one for groups."""
+    transforms: bool = False
+    """Whether each 128 features of the sums go through Sylvester's matrix, before their scales."""
 
     @property
     def gate(self) -> Gate | None:

@@ -47,6 +47,10 @@ class Mainloop(ABC, Generic[Tile]):
         is_checked = self.is_proven or operands.groups is not None
         return is_checked and not operands.order and operands.out.itemsize == 2
 
+    def takes_transform(self, tile: Tile, encoding: Encoding) -> bool:
+        """Whether it can be compiled with `Fusion.transforms`."""
+        return False
+
     def for_groups(self, tile: Tile, device: Device, encoding: Encoding) -> Tile | None:
         """A candidate as experts can use it. Their blocks work alone, and need a few more registers."""
         return tile if tile.split_k == 1 else None

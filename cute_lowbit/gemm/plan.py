@@ -57,6 +57,12 @@ def takes_source(choice: Choice, encoding: Encoding, operands: Operands) -> bool
     return _with_room_for_source(choice, GemmSpec(encoding, operands.n, operands.k), operands) is not None
 
 
+def takes_transform(choice: Choice, encoding: Encoding, operands: Operands) -> bool:
+    """Whether the product's kernel could transform its own sums."""
+    tile = _tile(choice, GemmSpec(encoding, operands.n, operands.k), operands)
+    return select.mainloop_of(tile).takes_transform(tile, encoding)
+
+
 def on_tile(choice: Choice, tile: Any, spec: GemmSpec, operands: Operands) -> Plan:
     """The product, and after it the steps that its epilogue can't take."""
     assert choice.device is not None

@@ -118,6 +118,8 @@ def every_plan(planner: Callable[[Choice, int], Plan], choice: Choice) -> list[P
     plans = [planner(choice, m) for m in choice.token_counts or _TOKEN_COUNTS]
     tiles = dict.fromkeys(tile for plan in plans for tile in plan.menu if not choice.token_counts)
     plans += [planner(choice._replace(tile=tile), tile.tokens) for tile in tiles]
+    # A pass that large tiles take in has another kernel for many tokens than for few.
+    plans += [planner(choice._replace(tile=tile), _TOKEN_COUNTS[-1]) for tile in [*tiles][:1]]
     for backend in {plan.proviso.otherwise for plan in plans if plan.proviso}:
         plans += every_plan(planner, choice._replace(backend=backend))
     return list({plan.recipes: plan for plan in plans}.values())

@@ -7,9 +7,13 @@ import pytest
 import torch
 
 from cute_lowbit import EXL3Linear
+from cute_lowbit.gemm.schedule import Cut
+from cute_lowbit.gemm.wgmma.mainloop import fitted
+from cute_lowbit.runtime.devices import device_for
 from tests.support import exl3
 from tests.support.compare import assert_same_bits
-from tests.support.machines import EVERYWHERE, ONE_OF_EACH, crossed, on
+from tests.support.machines import EVERYWHERE, ONE_OF_EACH, WGMMA, crossed, on
+from tests.support.tiles import encoding_of, on_tile
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -38,6 +42,28 @@ def test_a_lone_token_of_whole_blocks_is_transformed_in_the_product(machine, m, 
     with machine.running() as run:
         exl3.assert_close(layer(machine.put(x)), problem.expected(x))
     assert run is None or len(run.launches) == launches
+
+
+@pytest.mark.parametrize(
+    ("machine", "tokens", "split_k", "cut", "dtype"),
+    crossed(
+        WGMMA,
+        [(48, 1, Cut(2, 2), FP16), (96, 2, None, BF16), (256, 1, None, FP16)],
+        keep=[("sm_90a", 48, 1, Cut(2, 2), FP16)],
+    ),
+)
+def test_a_tile_of_128_features_transforms_its_own_sums(machine, tokens, split_k, cut, dtype):
+    """Blocks take several tiles, so the stage that the sums borrow is filled again."""
+    problem = exl3.problem(384, 512, bias=True)
+    weights = problem.layer().to(machine.device)._packed
+    for m in (tokens - 9, tokens + 5):
+        x = torch.randn(m, 512).to(dtype)
+        with machine.running(sm_count=2) as run:
+            device = device_for(machine.put(x), "auto")
+            tile = fitted(device, encoding_of(weights, device, dtype), tokens, 1, 2, split_k)
+            got = on_tile(weights, machine.put(x), tile, sm_count=2, cut=cut if m < tokens else None)
+        exl3.assert_close(got, problem.expected(x), roundings=4)
+        assert run is None or len(run.launches) == 2
 
 
 @pytest.mark.parametrize(("machine", "bits"), crossed(ONE_OF_EACH, [(3.5,)], keep=[]))

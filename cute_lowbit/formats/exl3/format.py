@@ -35,7 +35,7 @@ class Exl3(Format):
     transforms: bool = True
     """Without them it is the bare product of interleaved inputs, which is timed and tested alone."""
 
-    OPERANDS = ("weights", "suh", "svh", "bias", "gain")
+    OPERANDS = ("weights", "suh", "svh", "bias", "gain", "sum_scales")
     SAMPLES = ("exl3_3", "exl3_4", "exl3_4:mcg", "exl3_2.5:mul1")
 
     @classmethod
@@ -61,12 +61,14 @@ class Exl3(Format):
         if bias is not None:
             checks.float_vector("bias", bias, n)
         checks.same_device("trellis", trellis, suh=suh, svh=svh, bias=bias)
+        gain = gain_for(suh[:k])
         tensors = {
             "weights": layout.pack(trellis),
             "suh": kernel_vector(suh, columns),
             "svh": kernel_vector(svh, rows),
             "bias": kernel_vector(bias, rows),
-            "gain": gain_for(suh[:k]),
+            "gain": gain,
+            "sum_scales": svh.float() * (BLOCK**-0.5 / gain),
             **products.backward_gains(svh[:n]),
         }
         return PackedWeights(cls(n, k, codebook, bits), tensors)

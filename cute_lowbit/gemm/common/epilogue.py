@@ -68,7 +68,7 @@ class Epilogue:
         self.is_gated = gemm.fusion.gate is not None
         self.columns = features // 2 if self.is_gated else features
         self.divided = gemm.sum_type is Int32
-        self.scaled = self.divided or gemm.encoding.scales_features
+        self.scaled = self.divided or gemm.encoding.scales_features or gemm.fusion.transforms
         self.gain = float(gemm.decoder.gain)
         self.threads, self.tokens, self.features = threads, tokens, features
         self.pitch = staging_pitch(features)

@@ -40,7 +40,7 @@ class Gemm:
         kinds = {"source": SourceArguments, "steps": StepArguments, "groups": GroupArguments}
         parts = {
             name: dsl_types(kind)
-            for (name, kind), part in zip(kinds.items(), self.fusion, strict=True)
+            for (name, kind), part in zip(kinds.items(), self.fusion, strict=False)
             if part
         }
         plain = dsl_types(Arguments)

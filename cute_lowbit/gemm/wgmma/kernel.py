@@ -24,10 +24,11 @@ from cute_lowbit.gemm.common.tma import Maps, TmaProducer
 from cute_lowbit.gemm.common.warpgroup_epilogue import Consumer, WarpgroupEpilogue
 from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.spec import Encoding, Problem, Schedule
+from cute_lowbit.gemm.wgmma import transform
 from cute_lowbit.gemm.wgmma.config import GATE_REGISTERS, PRODUCER_REGISTERS, WgmmaTile
 from cute_lowbit.runtime.hardware import REGISTER_FILE, WARP, WARPGROUP
 
-_TABLE_BARRIER, _LEAD_BARRIER = 8, 9
+_CONSUMERS_BARRIER, _LEAD_BARRIER = 8, 9
 _BATCH_STEPS, _STEPS_AHEAD = 2, 4
 
 
@@ -107,7 +108,7 @@ class WgmmaGemm(Gemm):
         thread = me.group * WARPGROUP + me.thread
         if cutlass.const_expr(self.encoding.table_bytes > 0):
             self.decoder.fill_table(shared_base(), problem.table, thread, self.consumer_threads)
-            cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=self.consumer_threads)
+            self._sync_consumers()
         pdl.wait()
         fetched = (epilogue.fetch_tokens(at_first, me.thread, corner[0]), features)
 
@@ -173,9 +174,34 @@ class WgmmaGemm(Gemm):
                 ptx.emit(f"bar.arrive {_LEAD_BARRIER}, {self.consumer_threads}", [], when=stage == signal)
             previous, state = state.slot, following
         warpgroup.wait_group(0)
+        if cutlass.const_expr(self.fusion.transforms):
+            self._transform(sums[0], x_tiles, pipeline, previous, mma, me)
         self._release(pipeline, previous, me)
-        starts = range(0, tile.tokens // 2, 4)
-        return [[[row[start + i] for i in range(4)] for start in starts] for row in sums], state
+        return [_by_tokens(row) for row in sums], state
+
+    def _transform(
+        self,
+        sums: cute.Tensor,
+        x_tiles: Any,
+        pipeline: Pipeline,
+        slot: Int32,
+        mma: cute.TiledMma,
+        me: Consumer,
+    ) -> None:
+        self._sync_consumers()  # The other warpgroup may still be reading the stage.
+        stage = pipeline.x + slot * self.tma.x_bytes
+        transform.stage_sums(self.operand, _by_tokens(sums), stage, me.group, me.thread)
+        sums.fill(0)
+        steps = range(self.unit_steps)
+        signs = [
+            self._fragment(mma, transform.signs(self.operand, me.group, me.thread, step)) for step in steps
+        ]
+        self._sync_consumers()
+        warpgroup.fence()
+        for step, fragment in enumerate(signs):
+            cute.gemm(mma, sums, fragment, cute.append_ones(x_tiles[None, None, step, slot], 3), sums)
+        warpgroup.commit_group()
+        warpgroup.wait_group(0)
 
     def _multiply_stage(
         self,
@@ -197,7 +223,10 @@ class WgmmaGemm(Gemm):
             next_unit = (state, unit + 1) if unit + 1 < tile.depth else (ahead, 0)
             for first in range(0, self.unit_steps, _BATCH_STEPS):
                 steps = range(first, first + _BATCH_STEPS)
-                fragments = [[self._fragment(mma, words, step) for words in loaded] for step in steps]
+                fragments = [
+                    [self._fragment(mma, self.decoder.fragment(words, step)) for words in loaded]
+                    for step in steps
+                ]
                 if self.reads_ahead and first == self.unit_steps - _STEPS_AHEAD:
                     ready = self._load(pipeline, *next_unit, me)
                 warpgroup.fence()
@@ -220,13 +249,21 @@ class WgmmaGemm(Gemm):
         addresses = [self.tma.unit_address(pipeline, state.slot, row, unit) for row in rows]
         return [self.decoder.load(address, me.thread & 31, shared_base()) for address in addresses]
 
-    def _fragment(self, mma: cute.TiledMma, loaded: Any, step: int) -> cute.Tensor:
+    def _fragment(self, mma: cute.TiledMma, decoded: list[Int32]) -> cute.Tensor:
         k = STEP_BYTES * 8 // self.operand.width
         fragment = mma.make_fragment_A(mma.partition_shape_A((64, k)))
         words = cute.recast_tensor(fragment, Int32)
-        for index, word in enumerate(self.decoder.fragment(loaded, step)):
+        for index, word in enumerate(decoded):
             words[index] = word
         return fragment
 
     def _release(self, pipeline: Pipeline, slot: Int32, me: Consumer) -> None:
         Pipeline.release(pipeline, slot, when=(slot >= 0) & (me.thread & 31 == 0))
+
+    def _sync_consumers(self) -> None:
+        cute.arch.barrier(barrier_id=_CONSUMERS_BARRIER, number_of_threads=self.consumer_threads)
+
+
+def _by_tokens(sums: cute.Tensor) -> list[list[Any]]:
+    """[8 tokens][4 sums]"""
+    return [[sums[start + i] for i in range(4)] for start in range(0, cute.size(sums), 4)]

@@ -61,6 +61,10 @@ class Wgmma(Mainloop[WgmmaTile]):
             ):
                 yield tile
 
+    def takes_transform(self, tile: WgmmaTile, encoding: Encoding) -> bool:
+        """A block's sums have to fill a stage's activations."""
+        return (tile.features, tile.warpgroups) == (UNIT_K, 2) and not encoding.is_integer
+
     def for_groups(self, tile: WgmmaTile, device: Device, encoding: Encoding) -> WgmmaTile | None:
         has_room = (
             tile.registers_needed(encoding) + GATE_REGISTERS * encoding.is_integer <= tile.most_registers()
@@ -71,9 +75,9 @@ class Wgmma(Mainloop[WgmmaTile]):
         self, tile: WgmmaTile, device: Device, spec: GemmSpec, operands: Operands, cut: Cut | None = None
     ) -> Arguments:
         made = super().arguments(tile, device, spec, operands, cut)
-        lead = (
-            min(_LEADS[spec.encoding.operand.itemsize], tile.stages - 2) if made.schedule.whole_waves else 0
-        )
+        # Warpgroups that meet for a transform would lose their lead again.
+        staggers = made.schedule.whole_waves and not operands.transforms
+        lead = min(_LEADS[spec.encoding.operand.itemsize], tile.stages - 2) if staggers else 0
         return made._replace(schedule=made.schedule._replace(lead=lead))
 
 
