@@ -1,11 +1,9 @@
 """What a folder holds: which method, which architecture, and what each of its tensors is for."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
-from itertools import accumulate, repeat
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,15 +11,15 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
-from cute_lowbit.checkpoints import adapters, architecture, files, mixtures, unfused, wrappers
+from cute_lowbit.checkpoints import adapters, architecture, building, files, mixtures, unfused, wrappers
 from cute_lowbit.checkpoints.files import Tensors, read_json
-from cute_lowbit.checkpoints.methods import gptq, method_of
+from cute_lowbit.checkpoints.methods import method_of
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
 from cute_lowbit.checkpoints.names import Names
 from cute_lowbit.layers.experts import Experts
 from cute_lowbit.layers.linear import PackedLinear
 
-_CAST_AT_ONCE, _PACKED_AT_ONCE = 2**18, 2**27
+_CAST_AT_ONCE = 2**18
 
 
 class Checkpoint:
@@ -79,7 +77,6 @@ class Checkpoint:
         """Of the dense tensors, by their names in the model."""
         self._converted: list[str] = []
         self._unused: list[str] = []
-        self._parts: dict[str, list[str]] = defaultdict(list)
         self._assign_tensors()
 
     @property
@@ -151,7 +148,7 @@ class Checkpoint:
             part = stored[len(owner) + 1 :]
             # A router keeps its module, and any other tensor that this has.
             if owner and (part in ("weight", "bias") or f"{packed[owner].name}.{part}" not in names.expected):
-                self._parts[owner].append(part)
+                packed[owner].stored_parts.append(part)
                 continue
             if stored.startswith(of_experts):
                 raise self._stray(stored)
@@ -195,13 +192,14 @@ class Checkpoint:
         for slot in self.slots:
             slot.device = device
         for each in tqdm([*self.linear_slots, *self.mixtures], desc="Repacking layers", disable=None):
-            layer = (
-                self._build(each, backend) if isinstance(each, Slot) else self._build_experts(each, backend)
-            )
+            if isinstance(each, Slot):
+                layer: torch.nn.Module = building.layer(self.method, each, backend)
+            else:
+                layer = self._build_experts(each, backend)
             yield each.name, layer.to(self.config.dtype)
 
     def _build_experts(self, mixture: mixtures.ExpertSlots, backend: str) -> Experts:
-        roles = [list(self._build_many(slots, backend)) for slots in zip(*mixture.experts, strict=True)]
+        roles = [self._build_many(slots, backend) for slots in zip(*mixture.experts, strict=True)]
         try:
             layer = Experts(*roles, activation=mixture.gate, backend=backend)
         except (ValueError, TypeError) as error:
@@ -210,29 +208,9 @@ class Checkpoint:
         layer._slots = slots if isinstance(slots, int) else None
         return layer
 
-    def _build_many(self, slots: Sequence[Slot], backend: str) -> Iterator[PackedLinear]:
-        """Of one shape. Those that come dense are rounded one at a time."""
-        count = max(1, _PACKED_AT_ONCE // (slots[0].n * slots[0].k or 1)) if self.method.marks else 1
-        for some in (slots[first : first + count] for first in range(0, len(slots), count)):
-            arguments, layers = [self._read(slot) for slot in some], None
-            with suppress(ValueError, TypeError):  # Alone, the one at fault is named.
-                layers = gptq.build_together(backend, arguments) if len(some) > 1 else None
-            yield from layers or map(self._build, some, repeat(backend), arguments)
-
-    def _read(self, slot: Slot) -> dict[str, Any]:
-        arguments = self.method.read(slot)
-        for part in self._parts[slot.stored_name]:
-            if part not in slot.parts:
-                raise slot.error(part, "is no part of such a layer, and ignoring it could change the numbers")
-        return arguments
-
-    def _build(self, slot: Slot, backend: str, arguments: dict[str, Any] | None = None) -> PackedLinear:
-        arguments = arguments or self._read(slot)
-        try:
-            return self.method.build(backend, **arguments)
-        except (ValueError, TypeError) as error:
-            paths = {str(slot.tensors.file_of(f"{slot.stored_name}.{part}")) for part in slot.parts}
-            raise ValueError(f"{' and '.join(sorted(paths))}: in {slot.stored_name}, {error}") from error
+    def _build_many(self, slots: Sequence[Slot], backend: str) -> list[PackedLinear]:
+        batches = building.batches(slots, slots[0].n, slots[0].k)
+        return [layer for batch in batches for layer in building.layers(self.method, batch, backend)]
 
     def dense_tensors(self) -> dict[str, torch.Tensor]:
         """By stored name. Checked here, because transformers takes any shape from a quantised checkpoint."""
@@ -247,7 +225,7 @@ class Checkpoint:
                 dense[stored] = self.tensors.read(stored, [like.shape])
         # A look-up has no product to fuse the decoding into, and a router's module does more than multiply.
         for slot in self._expanded:
-            layer = self._build(slot, "torch")
+            layer = building.layer(self.method, slot, "torch")
             weight, bias = layer.dequantize(), layer._bias
             parts = {"weight": weight.T if slot.is_transposed else weight}
             parts |= {} if bias is None or not slot.has_bias else {"bias": bias[: slot.n]}

@@ -56,14 +56,14 @@ def _is_dense(layer: Any) -> bool:
 
 def columns(layer: Any, runs: Sequence[range]) -> Any:
     if _is_dense(layer):
-        return _dense_layer(pick(layer.weight, runs), pick(layer.bias, runs))
+        return dense_layer(pick(layer.weight, runs), pick(layer.bias, runs))
     return layer._columns(runs)
 
 
 def row_shard(layer: Any, inputs: range, group: Any) -> Any:
     if _is_dense(layer):
         return RowShard(
-            _dense_layer(pick(layer.weight, [inputs], 1), None if inputs.start else layer.bias), group
+            dense_layer(pick(layer.weight, [inputs], 1), None if inputs.start else layer.bias), group
         )
     return layer._row_shard(inputs, group)
 
@@ -76,10 +76,10 @@ def join(layers: Sequence[Any]) -> Any:
     if not _is_dense(first):
         return first._joined(layers)
     bias = joined_biases([layer.bias for layer in layers], [layer.out_features for layer in layers])
-    return _dense_layer(torch.cat([layer.weight for layer in layers]), bias)
+    return dense_layer(torch.cat([layer.weight for layer in layers]), bias)
 
 
-def _dense_layer(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Linear:
+def dense_layer(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Linear:
     layer = torch.nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight.detach())
     if bias is not None:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import transformers
 from safetensors.torch import load_file
 
 import cute_lowbit
+from cute_lowbit.formats.gptq import layout
 from cute_lowbit.integrations.vllm import RENAMED_PARTS
 from cute_lowbit.integrations.vllm.claims import is_beyond_vllm
 from cute_lowbit.integrations.vllm.experts import Mixture, ServedExperts, ServedStacks
@@ -278,6 +280,18 @@ def routes(count):
     return ids.index_fill(0, torch.tensor(0), -1).int(), torch.rand(9, 2)
 
 
+def experts_of(folder, mine, *rank, without=None):
+    names = [f"{EXPERTS}.{e}.{role}_proj" for e in mine for role in ("gate", "up", "down")]
+    served = Rank(ServedExperts(source_of(folder), names, Mixture(128, 64, "silu", 2, mine, *rank), CPU))
+    for name, tensor in made.tensors_in(folder).items():
+        if name != without and (found := re.fullmatch(rf"{EXPERTS}\.(\d)\.(\w+)_proj\.(\w+)", name)):
+            expert, shard = int(found[1]), {"gate": "w1", "up": "w3", "down": "w2"}[found[2]]
+            receiver = f"{'w2' if shard == 'w2' else 'w13'}_{found[3]}"
+            assert served.send(receiver, tensor, name, shard, expert) == (expert in mine)
+    served.roster.finish(served.served)
+    return served
+
+
 @pytest.mark.parametrize(
     "shares", [[(range(3), 0, 1), (range(3, 4), 0, 1)], [(range(4), 0, 2), (range(4), 1, 2)]]
 )
@@ -285,19 +299,25 @@ def test_ranks_of_experts_add_up(tmp_path, shares):
     dense = mixture(tmp_path).model.layers[0].mlp.experts
     x, (ids, weights), total = torch.randn(9, 128).half(), routes(4), 0
     for mine, *rank in shares:
-        names = [f"{EXPERTS}.{e}.{role}_proj" for e in mine for role in ("gate", "up", "down")]
-        served = Rank(
-            ServedExperts(source_of(tmp_path), names, Mixture(128, 64, "silu", 2, mine, *rank), CPU)
-        )
-        for name, tensor in made.tensors_in(tmp_path).items():
-            if found := re.fullmatch(rf"{EXPERTS}\.(\d)\.(\w+)_proj\.(\w+)", name):
-                expert, shard = int(found[1]), {"gate": "w1", "up": "w3", "down": "w2"}[found[2]]
-                receiver = f"{'w2' if shard == 'w2' else 'w13'}_{found[3]}"
-                assert served.send(receiver, tensor, name, shard, expert) == (expert in mine)
-        served.roster.finish(served.served)
+        served = experts_of(tmp_path, mine, *rank)
         total += served_experts(x, served.served.handle, ids, weights).float()
     assert not total[0].any()
     assert error(total[1:], dense(x[1:].float(), ids[1:].long(), weights[1:])) < 3e-3
+
+
+def test_experts_are_repacked_together_and_a_bad_one_is_named(tmp_path):
+    dense = mixture(tmp_path, act_order=False).model.layers[0].mlp.experts
+    x, (ids, weights), bad = torch.randn(9, 128).half(), routes(4), f"{EXPERTS}.2.up_proj"
+    with mock.patch.object(layout, "pack", wraps=layout.pack) as pack:
+        served = experts_of(tmp_path, range(4))
+    assert pack.call_count == 3
+    got = served_experts(x, served.served.handle, ids, weights)
+    assert error(got[1:], dense(x[1:].float(), ids[1:].long(), weights[1:])) < 3e-3
+    with pytest.raises(ValueError, match=f"did not deliver {bad}.g_idx"):
+        experts_of(tmp_path, range(4), without=f"{bad}.g_idx")
+    made.edit_tensors(tmp_path, {f"{bad}.scales": torch.full((4, 64), torch.inf).half()})
+    with pytest.raises(ValueError, match=f"in {bad}, scales holds inf"):
+        experts_of(tmp_path, range(4))
 
 
 def test_gpt_oss_stacks():

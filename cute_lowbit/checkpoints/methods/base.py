@@ -39,6 +39,8 @@ class Slot:
     activations: str | None
     """The caller's choice, for an FP4 layer."""
     device: torch.device | None = None
+    stored_parts: list[str] = field(default_factory=list)
+    """All that the checkpoint has of it."""
     parts: Parts = field(default_factory=dict)
     """Those read so far, so that they can be saved as they came."""
     kept: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -59,6 +61,11 @@ class Slot:
         tensor = self.tensors.read(f"{self.stored_name}.{part}", shapes, dtypes)
         self.parts[part] = tensor.clone() if tensor.numel() == 1 else tensor.to("meta")
         return tensor.to(self.device)
+
+    def check_all_read(self) -> None:
+        for part in self.stored_parts:
+            if part not in self.parts:
+                raise self.error(part, "is no part of such a layer, and ignoring it could change the numbers")
 
     def keep(self, part: str) -> None:
         """Only other programs use it, and saving has to give it back."""

@@ -1,11 +1,12 @@
 """One of vLLM's layers of experts. vLLM routes the tokens, runs shared experts and adds up the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from cute_lowbit.checkpoints import building
 from cute_lowbit.checkpoints.methods.floats import MXFP4_BLOCK
 from cute_lowbit.formats.registry import BitLinear
 from cute_lowbit.integrations.vllm.served import Receiver, Served, usual_defaults
@@ -62,6 +63,12 @@ class ServedExperts(Served):
     def shape(self, name: str) -> Shape:
         hidden, width = self.mixture[:2]
         return Shape(hidden, width) if self._roles[name] == _DOWN else Shape(width, hidden)
+
+    def batches(self) -> Iterable[Sequence[str]]:
+        if self.mixture.ranks > 1:  # While they wait they are whole, and many times this rank's share.
+            return super().batches()
+        roles = (self.names[role::3] for role in range(3))
+        return (batch for names in roles for batch in building.batches(names, *self.shape(names[0])))
 
     def cut(self, name: str, whole: Any) -> Any:
         rank, ranks = self.mixture.rank, self.mixture.ranks

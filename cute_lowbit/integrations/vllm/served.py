@@ -5,8 +5,9 @@ so no packed tensor may show in the trace. The graph holds an opaque operator an
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -64,7 +65,7 @@ def usual_defaults() -> Iterator[None]:
 
 
 class Served(ABC):
-    """Each stored layer is repacked and cut once its tensors are all here, so few are ever held twice."""
+    """Stored layers are repacked and cut once their batch's tensors are all here, so few are held twice."""
 
     def __init__(self, source: Source, names: list[str], device: torch.device, role: str) -> None:
         """`names` are those of the stored layers that make up vLLM's."""
@@ -74,6 +75,7 @@ class Served(ABC):
         """Whether `module` has had weights since the last check."""
         self.handle = torch.zeros(1, dtype=torch.int32, device=device)
         self._received: dict[str, Received] = {}
+        self._complete: dict[str, Received] = {}
         self._pieces: dict[str, Any] = {}
 
     @abstractmethod
@@ -91,6 +93,14 @@ class Served(ABC):
     @abstractmethod
     def assemble(self, pieces: list[Any]) -> torch.nn.Module:
         """From those shares, in the order of `names`."""
+
+    def batches(self) -> Iterable[Sequence[str]]:
+        """Those repacked together. They are fixed, so that no layout depends on the order of delivery."""
+        return ([name] for name in self.names)
+
+    @cached_property
+    def _batch_of(self) -> dict[str, Sequence[str]]:
+        return {name: batch for batch in self.batches() for name in batch}
 
     def parts(self, name: str) -> dict[str, torch.dtype]:
         return self.source.parts(name, self.role)
@@ -127,11 +137,16 @@ class Served(ABC):
         received = self._received[name] = self._received.get(name, {}) | tensors
         if not received.keys() >= self.parts(name).keys():
             return
-        whole = self.source.build(name, self.shape(name), self.role, self._received.pop(name))
-        try:
-            self._pieces[name] = self.cut(name, whole)
-        except ValueError as error:
-            raise ValueError(f"{name} can't be split as vLLM splits it: {error}") from error
+        self._complete[name], batch = self._received.pop(name), self._batch_of[name]
+        if not all(each in self._complete for each in reversed(batch)):
+            return
+        given = {each: self._complete.pop(each) for each in batch}
+        wholes = self.source.build(given, self.shape(name), self.role)
+        for each, whole in zip(batch, wholes, strict=True):
+            try:
+                self._pieces[each] = self.cut(each, whole)
+            except ValueError as error:
+                raise ValueError(f"{each} can't be split as vLLM splits it: {error}") from error
         if len(self._pieces) == len(self.names):
             self._hold(self.assemble([self._pieces.pop(each) for each in self.names]).requires_grad_(False))
 
@@ -151,8 +166,9 @@ class Served(ABC):
 
     def check_delivery(self) -> None:
         """vLLM itself does not notice that a quantised layer's tensors are missing."""
-        for name in self.names if self._received or self._pieces or not self._is_new else ():
-            if name not in self._pieces:
+        is_partial = self._received or self._complete or self._pieces
+        for name in self.names if is_partial or not self._is_new else ():
+            if name not in self._pieces and name not in self._complete:
                 missing = sorted(self.parts(name).keys() - self._received.get(name, {}).keys())
                 raise ValueError(
                     f"vLLM did not deliver {name}.{missing[0]}. cute_lowbit needs all of a layer's tensors "

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cute_lowbit.checkpoints import files
+from cute_lowbit.checkpoints import building, files
 from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods import method_of
-from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
+from cute_lowbit.checkpoints.methods.base import Method, Slot
 from cute_lowbit.checkpoints.methods.bitnet import BitNet
 from cute_lowbit.checkpoints.methods.floats import CACHE_SCALE
 from cute_lowbit.checkpoints.methods.gptq import Gptq
 from cute_lowbit.formats.gptq import fields
+from cute_lowbit.layers.sharding import dense_layer
 
 Received = dict[str, torch.Tensor]
 """One stored layer's tensors, by the ends of their names."""
@@ -109,21 +110,19 @@ class Source:
         for name in shapes:
             yield {part: stored.read(f"{name}.{part}").to(device) for part in self.parts(name, role)}
 
-    def build(self, name: str, shape: Shape, role: str, received: Received) -> torch.nn.Module:
-        """The whole layer, on the device of its tensors. It may be a dense one, among packed neighbours."""
-        tensors = Tensors.holding(self.folder, {f"{name}.{part}": each for part, each in received.items()})
-        slot = self._slot(name, shape, role, tensors)
-        slot.device = next(iter(received.values())).device
-        arguments = self.method.read(slot) if role == "expert" or self.is_packed(name, role) else None
-        if arguments is None:
-            layer = torch.nn.Linear(shape.k, shape.n, bias=False, device="meta")
-            layer.weight = torch.nn.Parameter(slot.read("weight", shape, dtypes=FLOATS).to(self.dtype))
-        for part in received.keys() - slot.parts.keys():
-            raise slot.error(part, "is no part of such a layer, and ignoring it could change the numbers")
-        try:
-            return layer if arguments is None else self.method.build("auto", **arguments)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{self.folder}: in {name}, {error}") from error
+    def build(self, batch: dict[str, Received], shape: Shape, role: str) -> Iterable[torch.nn.Module]:
+        """Whole layers, on the device of their tensors. One may be dense, among packed neighbours."""
+        held = {f"{name}.{part}": each for name, parts in batch.items() for part, each in parts.items()}
+        tensors, device = Tensors.holding(self.folder, held), next(iter(held.values())).device
+        slots = [self._slot(name, shape, role, tensors) for name in batch]
+        for slot in slots:
+            slot.device, slot.stored_parts = device, list(batch[slot.name])
+        if role == "expert" or all(self.is_packed(name, role) for name in batch):
+            return building.layers(self.method, slots, "auto")
+        (slot,) = slots
+        weight = slot.read("weight", shape)
+        slot.check_all_read()
+        return [dense_layer(weight.to(self.dtype), None)]
 
     def _slot(self, name: str, shape: Shape, role: str, tensors: Tensors) -> Slot:
         return Slot(name, name, *shape, False, role, tensors, self.dtype, False, None)
@@ -146,20 +145,28 @@ class RandomSource(Source):
 
     def stand_ins(self, shapes: dict[str, Shape], role: str, device: torch.device) -> Iterable[Received]:
         """All share one order, as layers do that were quantised on one input."""
-        settings: Any = self.method.settings
-        bits, middle = settings["bits"], 2 ** (settings["bits"] - 1)
-        offset = int(settings["checkpoint_format"] == "gptq")
-        for n, k in shapes.values():
-            size = k if settings["group_size"] == -1 else settings["group_size"]
-            groups, words = (n, fields.group_count(k, size)), (fields.word_count(k, bits), n)
-            low, high = (middle, middle + 1) if settings["sym"] else (1, 2 * middle)
-            zeros = torch.randint(low, high, groups, device=device) - offset
-            shuffled = torch.randperm(k, generator=torch.Generator().manual_seed(0))
-            order = shuffled if settings.get("desc_act") else torch.arange(k)
-            yield {
+        bits: int = self.method.settings["bits"]
+        shared = {shape: self._zeros_and_order(shape, device) for shape in dict.fromkeys(shapes.values())}
+        for shape in shapes.values():
+            (n, k), held = shape, shared[shape]
+            words = (fields.word_count(k, bits), n)
+            scales = torch.empty(len(held["qzeros"]), n, dtype=torch.float16, device=device)
+            yield held | {
                 "qweight": torch.randint(-(2**31), 2**31, words, dtype=torch.int32, device=device),
-                "qzeros": fields.write_fields(zeros.byte(), bits).T.contiguous(),
                 # With one sign, the codes' mean would build up until all tokens went to the same experts.
-                "scales": (torch.randn(groups[::-1], device=device) / (middle * k**0.5)).half(),
-                "g_idx": (order // size).to(device, torch.int32),
+                "scales": scales.normal_(std=k**-0.5 / 2 ** (bits - 1)),
             }
+
+    def _zeros_and_order(self, shape: Shape, device: torch.device) -> Received:
+        settings, (n, k) = self.method.settings, shape
+        bits, middle = settings["bits"], 2 ** (settings["bits"] - 1)
+        size = k if settings["group_size"] == -1 else settings["group_size"]
+        low, high = (middle, middle + 1) if settings["sym"] else (1, 2 * middle)
+        zeros = torch.randint(low, high, (n, fields.group_count(k, size)), device=device)
+        zeros -= int(settings["checkpoint_format"] == "gptq")
+        shuffled = torch.randperm(k, generator=torch.Generator().manual_seed(0))
+        order = shuffled if settings.get("desc_act") else torch.arange(k)
+        return {
+            "qzeros": fields.write_fields(zeros.byte(), bits).T.contiguous(),
+            "g_idx": (order // size).to(device, torch.int32),
+        }
