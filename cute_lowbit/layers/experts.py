@@ -1,7 +1,6 @@
 """A mixture of experts, over packed layers of any format."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +9,14 @@ from cute_lowbit.layers import experts_plan, experts_weights, sharding
 from cute_lowbit.layers.experts_gradient import Mix
 from cute_lowbit.layers.experts_weights import ROLES
 from cute_lowbit.layers.format import PackedWeights
-from cute_lowbit.layers.linear import PackedLinear, alike, autocast
+from cute_lowbit.layers.linear import PackedLinear
+from cute_lowbit.layers.module import PackedModule, autocast
 from cute_lowbit.ops.steps import ACTIVATIONS, Gate
 from cute_lowbit.runtime.devices import check_backend
 from cute_lowbit.runtime.plan import Choice, Plan
 
-_DERIVED = ("_kind", "_mixture", "_key", "_names")
 
-
-class Experts(torch.nn.Module):
+class Experts(PackedModule):
     """`y[t] = sum(weights[t, s] * down[e](activation(gate[e](x[t]), up[e](x[t]))))`, where `e = ids[t, s]`.
 
     `gate`, `up` and `down` hold a packed layer for each expert, all of one class. Their weights are copied.
@@ -26,6 +24,7 @@ class Experts(torch.nn.Module):
     """
 
     __module__ = "cute_lowbit"
+    _DERIVED = ("_kind", "_mixture", "_key")
     _slots: int | None = None
     """The experts of a token, where a loader knows it. Fewer kernels are then compiled ahead."""
 
@@ -59,11 +58,6 @@ class Experts(torch.nn.Module):
     ) -> torch.Tensor:
         """`residual + forward(...)` as a new tensor, rounded once. It has no backward pass."""
         return experts_plan.experts(self.backend, x, ids, weights, residual, self._key, *self._tensors)
-
-    @property
-    def _tensors(self) -> list[Any]:
-        buffers = self._buffers
-        return [buffers[name] for name in self._names]
 
     def plans(self, choice: Choice, dtype: torch.dtype) -> list[Plan]:
         """For any routing of any M."""
@@ -108,57 +102,20 @@ class Experts(torch.nn.Module):
         return [list(layers) for layers in zip(*each, strict=True)]
 
     def _hold(self, layers: Sequence[Sequence[Any]], gate: Gate) -> None:
-        """Old buffers are reused where they fit, so that captured graphs stay valid."""
+        matrices = [[layer._packed for layer in each] for each in layers]
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            mixture, tensors = experts_weights.pack(
-                [[layer._packed for layer in each] for each in layers], gate
-            )
-            old = {name: self._buffers.pop(name) for name in vars(self).get("_names", ())}
-            self._kind, self._mixture, self._key = type(layers[0][0]), mixture, mixture.key
-            self._names = tuple(f"_{name}" for name in mixture.names)
-            for name, new in zip(self._names, tensors, strict=True):
-                kept: Any = old.get(name)
-                fits = kept is not None and alike(kept, new)
-                self.register_buffer(name, kept.copy_(new) if fits else new, persistent=False)
-        self.num_experts, self.hidden_size, self.intermediate_size = (
-            mixture.count,
-            mixture.hidden,
-            mixture.width,
-        )
-        self._settle()
+            mixture, tensors = experts_weights.pack(matrices, gate)
+        self._kind, self._mixture, self._key = type(layers[0][0]), mixture, mixture.key
+        self.num_experts, self.hidden_size = mixture.count, mixture.hidden
+        self.intermediate_size = mixture.width
+        self._keep(tensors)
 
-    def _settle(self) -> Any:
-        """The buffers are ready for any stream."""
-        if (held := self._tensors[0]).is_cuda:
-            torch.cuda.current_stream(held.device).synchronize()
-        return self
+    def _arguments(self) -> tuple:
+        return self._layers(), tuple(self._mixture.gate)
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Follow moves between devices, but no cast."""
-
-        def move(held: torch.Tensor) -> torch.Tensor:
-            return moved if (moved := fn(held)).dtype == held.dtype else held.to(moved.device)
-
-        with torch.inference_mode(False):
-            return super()._apply(move, recurse)._settle()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the constructor's layers, so it outlives any change of layout."""
-        state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
-        others = {name: held for name, held in self._buffers.items() if name not in self._names}
-        return {**state, "_buffers": others, "arguments": (self._layers(), tuple(self._mixture.gate))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        layers, gate = vars(self).pop("arguments")
+    def _restore(self, arguments: tuple) -> None:
+        layers, gate = arguments
         self._hold(layers, Gate(*gate))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        memo[id(self._mixture)] = self._mixture
-        with torch.inference_mode(False):
-            vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
-        return twin._settle()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, layer in _named(self._layers()):

@@ -80,6 +80,10 @@ class Mixture:
     is_folded: bool
     """Whether the outputs of gate and up are stored in the order in which down reads them."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Mixture":
+        """It never changes, and has thousands of entries."""
+        return self
+
     @cached_property
     def key(self) -> str:
         """Stands for all this, since an operator takes no objects."""
@@ -123,7 +127,7 @@ def mixture_of(key: str) -> Mixture:
     return _BY_KEY[key]
 
 
-def pack(matrices: Sequence[Sequence[PackedWeights]], gate: Gate) -> tuple[Mixture, list[torch.Tensor]]:
+def pack(matrices: Sequence[Sequence[PackedWeights]], gate: Gate) -> tuple[Mixture, Tensors]:
     """From every expert's gate, every expert's up, and every expert's down. No memory is shared with them."""
     kind, (gates, ups, downs) = type(matrices[0][0].format), matrices
     joined = _joined(gates, ups)
@@ -139,7 +143,7 @@ def pack(matrices: Sequence[Sequence[PackedWeights]], gate: Gate) -> tuple[Mixtu
         held = {**(each.whole.operands if each else {}), "own": own}
         tensors |= {f"{name}_{part}": tensor for part, tensor in held.items()}
     first = gates[0].format
-    return Mixture(len(gates), first.k, first.n, gate, stacks, tuple(tensors), is_folded), [*tensors.values()]
+    return Mixture(len(gates), first.k, first.n, gate, stacks, tuple(tensors), is_folded), tensors
 
 
 def _joined(gates: Sequence[PackedWeights], ups: Sequence[PackedWeights]) -> Stacked | None:

@@ -1,6 +1,5 @@
-"""What the layers share: private buffers behind a `state_dict` of the constructor's tensors."""
+"""The linear layer of every format, whose `state_dict` holds the constructor's tensors."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -10,19 +9,18 @@ from cute_lowbit.layers import sharding
 from cute_lowbit.layers.dense_view import DenseView
 from cute_lowbit.layers.format import Format, PackedWeights, kernel_vector, linear
 from cute_lowbit.layers.gradient import EagerProduct, Product
-from cute_lowbit.runtime import checks
+from cute_lowbit.layers.module import PackedModule, autocast
 from cute_lowbit.runtime.devices import check_backend
 from cute_lowbit.runtime.operators import is_traced
 
-_DERIVED = ("_format", "_key", "_names", "_operands")
 
-
-class PackedLinear(torch.nn.Linear):
+class PackedLinear(PackedModule, torch.nn.Linear):
     """A linear layer over frozen, packed weights. A subclass adds a format and a constructor.
 
     It is a `torch.nn.Linear` without parameters, since that class is how PEFT and others find linear layers.
     """
 
+    _DERIVED = ("_format", "_key", "_names", "_operands")
     _FORMAT: ClassVar[type[Format]]
     _weights: torch.Tensor
     _bias: torch.Tensor | None
@@ -40,7 +38,7 @@ class PackedLinear(torch.nn.Linear):
 
     @property
     def _packed(self) -> PackedWeights:
-        return PackedWeights(self._format, {name: self._buffers[f"_{name}"] for name in self._names})
+        return PackedWeights(self._format, dict(zip(self._names, self._tensors, strict=True)))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """[..., K] -> [..., N] of the same dtype, or of autocast's as with `torch.nn.Linear`."""
@@ -50,11 +48,11 @@ class PackedLinear(torch.nn.Linear):
 
     def _multiply(self, x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """`dtype` is the output's, if it is not that of x."""
-        buffers = self._buffers
         if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
-            names, tensors = " ".join(self._names), [buffers[f"_{name}"] for name in self._names]
+            names, tensors = " ".join(self._names), self._tensors
             product = Product if is_traced(x) else EagerProduct
             return product.apply(x, self.backend, self._key, dtype, names, len(self._operands), *tensors)
+        buffers = self._buffers
         return linear(self.backend, x, self._key, dtype, *[buffers[name] for name in self._operands])
 
     def dequantize(self) -> torch.Tensor:
@@ -104,57 +102,22 @@ class PackedLinear(torch.nn.Linear):
         return weights and self._like(weights)
 
     def _hold(self, weights: PackedWeights) -> None:
-        """Old buffers are reused where they fit, so that captured graphs stay valid."""
-        self._format, self._key = weights.format, weights.key()
-        self._names = tuple({**weights.operands, **weights.tensors})  # The operands come first.
-        self._operands = tuple(f"_{name}" for name in weights.operands)
+        operands = weights.operands
+        tensors = {**operands, **weights.tensors}  # The operands come first.
+        self._format, self._key, self._names = weights.format, weights.key(), tuple(tensors)
         self.in_features, self.out_features = weights.format.k, weights.format.n
-        with torch.inference_mode(False), torch.no_grad():  # Inference tensors don't count their writes.
-            for name, new in weights.tensors.items():
-                old = self._buffers.get(f"_{name}")
-                if old is not None and new is not None and alike(old, new) and not old.is_inference():
-                    old.copy_(new)
-                else:
-                    held = None if new is None else new.clone() if new.is_inference() else new.detach()
-                    self.register_buffer(f"_{name}", held, persistent=False)
-        self._settle()
-
-    def _settle(self) -> None:
-        """The buffers are ready for any stream."""
-        if self._weights.is_cuda:
-            torch.cuda.current_stream(self._weights.device).synchronize()
+        self._keep(tensors)
+        self._operands = self._buffer_names[: len(operands)]
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Follow moves between devices, but no cast: it would change the numbers that we were given."""
-        own = {id(buffer) for buffer in self.buffers(recurse=False)}
-
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            result = fn(tensor)
-            return tensor.to(result.device) if id(tensor) in own and result.dtype != tensor.dtype else result
-
         self._dense_dtype = fn(self._weights.new_empty(0, dtype=self._dense_dtype)).dtype
-        with torch.inference_mode(False):
-            super()._apply(move, recurse)
-        self._settle()
-        return self
+        return super()._apply(fn, recurse)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the constructor's tensors, so it outlives any change of layout."""
-        state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
-        others = {name: held for name, held in self._buffers.items() if name[1:] not in self._names}
-        arguments = self._format.export(self._packed.tensors) | self._format.keywords()
-        return {**state, "_buffers": others, "arguments": arguments}
+    def _arguments(self) -> dict[str, Any]:
+        return self._format.export(self._packed.tensors) | self._format.keywords()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._hold(self._FORMAT.pack(**vars(self).pop("arguments")))
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        with torch.inference_mode(False):
-            vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
-        twin._settle()
-        return twin
+    def _restore(self, arguments: dict[str, Any]) -> None:
+        self._hold(self._FORMAT.pack(**arguments))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update(
@@ -197,17 +160,7 @@ class PackedLinear(torch.nn.Linear):
                 return
             tensors[name] = new if assign else new.to(self._weights.device)
         if tensors.keys() & given.keys():
-            self._hold(self._FORMAT.pack(**tensors, **self._format.keywords()))
+            self._restore(tensors | self._format.keywords())
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, backend={self.backend!r}"
-
-
-def autocast(x: Any) -> Any:
-    is_float = isinstance(x, torch.Tensor) and x.dtype in checks.FLOATS and not x.is_meta
-    is_on = is_float and torch.is_autocast_enabled(x.device.type)
-    return x.to(torch.get_autocast_dtype(x.device.type)) if is_on else x
-
-
-def alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)

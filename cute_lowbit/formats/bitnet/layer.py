@@ -12,7 +12,8 @@ from cute_lowbit.formats.bitnet.format import BitNet
 from cute_lowbit.formats.bitnet.functions import check_activations
 from cute_lowbit.layers import sharding
 from cute_lowbit.layers.format import PackedWeights, check_input, from_key
-from cute_lowbit.layers.linear import PackedLinear, autocast
+from cute_lowbit.layers.linear import PackedLinear
+from cute_lowbit.layers.module import autocast
 from cute_lowbit.ops import quantize
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.operation import operation

@@ -6,6 +6,7 @@ import torch
 
 from cute_lowbit.formats.gptq import fields, layout
 from cute_lowbit.gemm import select
+from cute_lowbit.layers.module import settle
 from cute_lowbit.runtime import checks, settings
 from cute_lowbit.runtime.arguments import Int, Pointer
 from cute_lowbit.runtime.devices import Device, check_backend
@@ -50,16 +51,11 @@ class Q4Matrix:
         self._qzeros = qzeros.clone(memory_format=torch.contiguous_format)
         self._scales = scales.detach().clone(memory_format=torch.contiguous_format)
         self.qweight = q4_make_sequential(backend, qweight, self.x_map)
-        self._settle()
-
-    def _settle(self) -> None:
-        """Our tensors are ready for any stream."""
-        if self.qweight.is_cuda:
-            torch.cuda.current_stream(self.qweight.device).synchronize()
+        settle(self.qweight)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._settle()
+        settle(self.qweight)
 
     def reconstruct(self, out: torch.Tensor | None = None, *, backend: str | None = None) -> torch.Tensor:
         """The fp16 [K, N] weights, with rows in the order of `x_map`. `backend` defaults to the matrix's."""

@@ -15,6 +15,7 @@ import torch
 
 from cute_lowbit.integrations.vllm import RENAMED_PARTS
 from cute_lowbit.integrations.vllm.source import Received, Shape, Source
+from cute_lowbit.layers.module import settle
 from cute_lowbit.layers.warm_up import warm_up
 from cute_lowbit.runtime.operators import operator
 
@@ -197,8 +198,7 @@ class Roster:
             modules = [each.module for each in pending if each.module is not None]
             warm_up(torch.nn.ModuleList(modules), self.dtype)
         served.check_delivery()
-        if served.device.type == "cuda":  # Our kernels fetch weights without waiting for the kernel before.
-            torch.cuda.current_stream(served.device).synchronize()
+        settle(served.handle)
 
 
 def _tensors(module: torch.nn.Module) -> list[torch.Tensor]:
