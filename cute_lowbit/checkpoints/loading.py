@@ -13,10 +13,10 @@ from cute_lowbit.checkpoints import adapters, parallel, plans
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.checkpoints.methods import rounding
 from cute_lowbit.checkpoints.quantizer import NAME, Job, StoredConfig, StoredLayer
+from cute_lowbit.formats.fp4.format import MODES
 from cute_lowbit.formats.registry import FP4Linear
 from cute_lowbit.runtime.devices import check_backend
 
-_ACTIVATIONS = ("exact", "fp4", "auto")
 _REFUSED = {
     **dict.fromkeys(
         ("config", "quantization_config", "state_dict", "ignore_mismatched_sizes", "variant", "gguf_file"),
@@ -68,7 +68,7 @@ def _load(
 ) -> Any:
     check_backend(backend)
     _check_choice("quantize", quantize, rounding.CHOICES)
-    _check_choice("activations", activations, _ACTIVATIONS)
+    _check_choice("activations", activations, MODES)
     for name, reason in _REFUSED.items():
         if (value := options.pop(name, None)) is not None and value is not False:
             raise TypeError(f"from_pretrained takes no {name}: {reason}")

@@ -17,6 +17,7 @@ from transformers.integrations.moe import _default_apply_gate
 from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods.base import Slot
 from cute_lowbit.checkpoints.names import Names
+from cute_lowbit.generation.blocks import _GATES
 from cute_lowbit.layers.experts import Experts
 from cute_lowbit.ops.steps import Gate
 
@@ -25,11 +26,6 @@ _NAMINGS = (PROJECTIONS, ("w1", "w3", "w2"))
 _STACKS = ("gate_up_proj", "down_proj")
 _OF_AN_EXPERT = re.compile(rf"(.+)\.\d+\.({'|'.join(sum(_NAMINGS, ()))})\.[\w.]+")
 _OF_A_STACK = re.compile(r"(.+)\.gate_up_proj\w*")
-_ACTIVATIONS = {
-    **dict.fromkeys(("SiLU", "SiLUActivation"), "silu"),
-    **dict.fromkeys(("GELUTanh", "NewGELUActivation"), "gelu_tanh"),
-    "ReLUSquaredActivation": "relu2",
-}
 
 
 @dataclass
@@ -80,7 +76,7 @@ def gate_of(module: Any) -> Gate | None:
         return None
     if type(module).__name__ == "GptOssExperts":
         return Gate("swiglu_oai", float(module.alpha), float(module.limit))
-    activation = _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__)
+    activation = _GATES.get(type(getattr(module, "act_fn", None)))
     is_plain = type(module)._apply_gate is _default_apply_gate and module.is_concatenated
     return Gate(activation) if activation and is_plain else None
 

@@ -9,18 +9,17 @@ from typing import Any
 import torch
 
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
+from cute_lowbit.checkpoints.methods.base import SHARED_INPUTS
 from cute_lowbit.checkpoints.wrappers import Rotated, Rotation
 from cute_lowbit.generation.decoder import decoder_of
 from cute_lowbit.generation.engine import engine_of
 from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.layers.sharding import join
-from cute_lowbit.layers.warm_up import kind_of, kinds_in, planners_in, warm_up
+from cute_lowbit.layers.warm_up import kinds_in, planners_in, warm_up
 from cute_lowbit.runtime import workshop
 from cute_lowbit.runtime.devices import Unavailable, check_target, device_for
 from cute_lowbit.runtime.plan import Choice, Plan
-
-_SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class Digest:
@@ -111,10 +110,8 @@ def warm_up_model(model: Any, choice: Choice, only_generates: bool = False) -> N
 
 def distinct_weights(checkpoint: Checkpoint, place: str = "cpu") -> list[PackedWeights]:
     """One of each kind, fused projections included. All are read, since a layout depends on the values."""
-    kinds = {}
-    for layer in _plain_and_fused(checkpoint, torch.device(place)):
-        kinds[kind_of(layer._packed)] = layer._packed
-    return list(kinds.values())
+    packed = (layer._packed for layer in _plain_and_fused(checkpoint, torch.device(place)))
+    return list({weights.kind: weights for weights in packed}.values())
 
 
 def _plain_and_fused(checkpoint: Checkpoint, place: torch.device) -> Iterator[PackedLinear]:
@@ -126,10 +123,7 @@ def _plain_and_fused(checkpoint: Checkpoint, place: torch.device) -> Iterator[Pa
         yield layer
         owner, _, leaf = name.rpartition(".")
         siblings, parent = {**(siblings if owner == parent else {}), leaf: layer}, owner
-        for names in _SHARED_INPUTS:
-            if (
-                leaf in names
-                and siblings.keys() >= set(names)
-                and (fused := join([siblings[n] for n in names]))
-            ):
+        for names in SHARED_INPUTS:
+            is_complete = leaf in names and siblings.keys() >= set(names)
+            if is_complete and (fused := join([siblings[each] for each in names])):
                 yield fused

@@ -1,7 +1,7 @@
 """What FP4 and FP8 share: rows of small floats, whose sums may meet a scale for each output in fp32."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from cute_lowbit.layers.format import (
     Format,
     PackedWeights,
     Tensors,
+    bands,
+    feature_scales,
     kernel_vector,
     pick,
     stacked_vectors,
@@ -26,9 +28,6 @@ from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.devices import check_target
 from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call, resized
-
-# Weights that are expanded at once: what a CPU's cache holds, or what keeps a GPU busy.
-_CPU_BAND, _GPU_BAND = 2**19, 2**23
 
 
 @dataclass(frozen=True)
@@ -138,13 +137,6 @@ class SmallFloatLinear(PackedLinear):
         super().__setstate__({**state, "arguments": given | restored})
 
 
-def bands(weights: torch.Tensor, k: int) -> Iterator[tuple[slice, slice]]:
-    """A few tiles at a time, and their rows."""
-    step = max(1, (_CPU_BAND if weights.is_cpu else _GPU_BAND) // (UNIT_ROWS * k))
-    for first in range(0, len(weights), step):
-        yield slice(first, first + step), slice(first * UNIT_ROWS, (first + step) * UNIT_ROWS)
-
-
 def check_matrix(name: str, value: torch.Tensor, dtypes: Sequence[torch.dtype]) -> None:
     checks.tensor(name, value, dtypes, dims=2)
     if not value.numel():
@@ -171,9 +163,7 @@ def cut_scales(values: torch.Tensor, runs: Sequence[range]) -> torch.Tensor:
 
 def joined_scales(scales: Sequence[torch.Tensor], widths: Sequence[int]) -> torch.Tensor:
     """[N, 1], or one value if that serves all. Nothing is requantised."""
-    each = torch.cat(
-        [part.float().reshape(-1, 1).expand(n, 1) for part, n in zip(scales, widths, strict=True)]
-    )
+    each = torch.cat([feature_scales(part, n) for part, n in zip(scales, widths, strict=True)])[:, None]
     return each[0] if (each == each[0]).all() else each
 
 

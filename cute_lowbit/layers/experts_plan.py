@@ -78,7 +78,7 @@ def plans(
         lone = [planner(count, choice, 1) for count in ([slots] if slots else _USUAL_SLOTS)]
         return [*lone, *every_plan(partial(planner, slots or 1), choice)]
     matrices = (matrix for expert in range(mixture.count) for matrix in mixture.matrices(buffers, expert))
-    kinds = {(m.format, *((name, t.shape, t.dtype) for name, t in m.operands.items())): m for m in matrices}
+    kinds = {matrix.kind: matrix for matrix in matrices}
     return [plan for matrix in kinds.values() for plan in matrix.plans(choice, dtype)]
 
 

@@ -1,7 +1,7 @@
 """What a format of weights has to do, and weights in one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from cute_lowbit.gemm.arguments import Matrix
 from cute_lowbit.gemm.expand import transposed_product
+from cute_lowbit.gemm.spec import UNIT_ROWS
 from cute_lowbit.ops.steps import Gate, Norm
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.operation import operation
@@ -17,6 +18,9 @@ from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, every_plan
 
 Tensors = Mapping[str, Any]
 """A format's own tensors by name, or buffers that stand for them. All have `weights` and `bias`."""
+
+# Weights that are expanded at once: what a CPU's cache holds, or what keeps a GPU busy.
+_CPU_BAND, _GPU_BAND = 2**19, 2**23
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,11 @@ class PackedWeights(NamedTuple):
     def operands(self) -> dict[str, torch.Tensor]:
         return {name: held for name in self.format.OPERANDS if (held := self.tensors.get(name)) is not None}
 
+    @property
+    def kind(self) -> tuple:
+        """Weights of one kind have the same plans."""
+        return (self.format, *((name, each.shape, each.dtype) for name, each in self.operands.items()))
+
     def key(self) -> str:
         """Stands for the format and the names of the operands, since an operator takes no objects."""
         described = (self.format, tuple(self.operands))
@@ -187,6 +196,24 @@ def kernel_vector(values: torch.Tensor | None, length: int) -> Any:
         return None
     dtype = values.dtype if values.dtype in checks.FLOATS else torch.float32
     return pad(values.detach().to(dtype), (0, length - len(values)))
+
+
+def feature_scales(scales: torch.Tensor, n: int, width: int = 1, edges: Sequence[int] = ()) -> torch.Tensor:
+    """fp32 [n]: feature i takes scale `i // width`, and one further for each edge that it has reached.
+
+    A lone scale serves all.
+    """
+    if scales.numel() == 1:
+        return scales.reshape(1).float().expand(n).clone()
+    features = torch.arange(n, device=scales.device)
+    return scales.reshape(-1).float()[sum((features >= edge for edge in edges), features // width)]
+
+
+def bands(weights: torch.Tensor, k: int) -> Iterator[tuple[slice, slice]]:
+    """A few of the tiles of [tiles, bytes] at a time, and their rows."""
+    step = max(1, (_CPU_BAND if weights.is_cpu else _GPU_BAND) // (UNIT_ROWS * k))
+    for first in range(0, len(weights), step):
+        yield slice(first, first + step), slice(first * UNIT_ROWS, (first + step) * UNIT_ROWS)
 
 
 def stacked_weights(parts: Sequence[PackedWeights]) -> torch.Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from cute_lowbit.layers.experts import Experts
-from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.runtime import launch, workshop
 from cute_lowbit.runtime.devices import Device, Unavailable, check_target, device_for
@@ -29,17 +28,12 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype, others: Iterable[tuple[D
                 launch.entry_point(recipe, device)
 
 
-def kind_of(weights: PackedWeights) -> tuple:
-    """Weights of one kind have the same plans."""
-    return (weights.format, *((name, each.shape, each.dtype) for name, each in weights.operands.items()))
-
-
 def planners_in(model: torch.nn.Module) -> Iterator[tuple[Any, Any, tuple]]:
     """Each module of ours that launches kernels, what has its `plans`, and a kind that those depend on."""
     module: Any
     for module in model.modules():
         if isinstance(module, PackedLinear):
-            yield module, module._packed, kind_of(module._packed)
+            yield module, module._packed, module._packed.kind
         elif isinstance(module, Experts):
             yield module, module, module._mixture.kind
         elif type(module).__module__.startswith("cute_lowbit.") and hasattr(module, "plans"):

@@ -14,6 +14,7 @@ from cute_lowbit.runtime import checks
 
 FLOATS = (*checks.FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)
+SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 Parts = dict[str, torch.Tensor]
 """A layer's tensors as the checkpoint held them. All but single numbers are on the meta device."""

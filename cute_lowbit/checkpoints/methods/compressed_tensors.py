@@ -8,8 +8,9 @@ import torch
 from cute_lowbit.checkpoints.methods import compressed_integers, floats
 from cute_lowbit.checkpoints.methods.base import Parts, Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
-from cute_lowbit.checkpoints.methods.floats import MXFP4_BLOCK, NVFP4_BLOCK, Fp4, Fp8
+from cute_lowbit.checkpoints.methods.floats import Fp4, Fp8
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
+from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK
 from cute_lowbit.formats.gptq.fields import BITS
 from cute_lowbit.layers.linear import PackedLinear
 

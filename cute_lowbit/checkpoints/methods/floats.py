@@ -9,11 +9,12 @@ import torch
 
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK
+from cute_lowbit.formats.fp8.layout import BLOCK as FP8_BLOCK
 from cute_lowbit.formats.registry import FP4Linear, FP8Linear
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.runtime.hardware import ceil_div
 
-NVFP4_BLOCK, MXFP4_BLOCK, FP8_BLOCK = 16, 32, 128
 DTYPES = (torch.bfloat16, torch.float16)
 CACHE_SCALE = re.compile(r"\.(q|k|v|kv)_scale$")
 """For engines that round keys and values to FP8. Our cache keeps 16 bits, so it has no use for them."""

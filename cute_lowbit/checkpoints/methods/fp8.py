@@ -6,6 +6,7 @@ from typing import Any
 from cute_lowbit.checkpoints.methods import floats
 from cute_lowbit.checkpoints.methods.base import Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.formats.fp8.layout import BLOCK as FP8_BLOCK
 
 _SCALES = ("weight_scale_inv", "weight_scale")  # Both multiply, despite the name of the first.
 _BY_TENSOR = floats.Fp8("tensor", _SCALES, ("activation_scale", "input_scale"))
@@ -36,4 +37,4 @@ class Fp8(floats.Floats):
 
     def quantization_config(self, packed: Sequence[Slot], dense: Sequence[Slot]) -> dict[str, Any]:
         has_blocks = _BY_BLOCK in self._schemes.values()
-        return {**self.settings, "weight_block_size": [floats.FP8_BLOCK] * 2 if has_blocks else None}
+        return {**self.settings, "weight_block_size": [FP8_BLOCK] * 2 if has_blocks else None}

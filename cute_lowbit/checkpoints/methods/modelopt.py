@@ -7,8 +7,10 @@ from typing import Any
 from cute_lowbit.checkpoints.files import MODELOPT_FILE, read_json
 from cute_lowbit.checkpoints.methods import floats
 from cute_lowbit.checkpoints.methods.base import Slot
-from cute_lowbit.checkpoints.methods.floats import FP8_BLOCK, MXFP4_BLOCK, NVFP4_BLOCK, Fp4, Fp8
+from cute_lowbit.checkpoints.methods.floats import Fp4, Fp8
 from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK
+from cute_lowbit.formats.fp8.layout import BLOCK as FP8_BLOCK
 
 _NAMES = floats.Fp4Names("weight", "weight_scale_2", "input_scale", divide=False)
 _ALGORITHMS: dict[str, Fp4 | Fp8] = {

@@ -7,8 +7,8 @@ import torch
 
 from cute_lowbit.checkpoints.methods import floats
 from cute_lowbit.checkpoints.methods.base import Method, Parts, Slot
-from cute_lowbit.checkpoints.methods.floats import MXFP4_BLOCK
 from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK
 from cute_lowbit.formats.registry import FP4Linear
 
 _FIRST_EXPERT = re.compile(r"(.+)\.0\.gate_proj\.blocks")

@@ -7,18 +7,19 @@ from typing import Any, ClassVar
 import torch
 
 from cute_lowbit.checkpoints.methods import floats
-from cute_lowbit.checkpoints.methods.base import Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import SHARED_INPUTS, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.compressed_tensors import FP4_NAMES
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.fp4 import numbers
+from cute_lowbit.formats.fp4.format import BLOCKS
 from cute_lowbit.formats.registry import FP4Linear, GPTQLinear
 from cute_lowbit.layers.linear import PackedLinear
 
 CHOICES = ("int4", "int8", "nvfp4", "mxfp4")
 _GROUP_SIZE = 128
 # Engines join these into one product with one global scale, and are wrong if their own ones differ.
-_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
+_JOINED = (*SHARED_INPUTS, ("q_a_proj", "kv_a_proj_with_mqa"))
 
 
 def method_for(quantize: str, path: Path) -> Method:
@@ -85,7 +86,7 @@ class ToFp4(Rounding):
 
     def __init__(self, settings: Settings, kind: str) -> None:
         super().__init__(settings)
-        self.kind, self.granule = kind, floats.NVFP4_BLOCK if kind == "nvfp4" else floats.MXFP4_BLOCK
+        self.kind, self.granule = kind, BLOCKS[kind]
         self._unread: dict[str, Slot] = {}
         self._ahead: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
 

@@ -17,6 +17,7 @@ from cute_lowbit.layers.format import (
     PackedWeights,
     Stacked,
     Tensors,
+    feature_scales,
     joined_biases,
     kernel_vector,
     pick,
@@ -34,7 +35,7 @@ class BitNet(Format):
 
     scale_width: int
     scale_edges: tuple[int, ...]
-    """With `scale_width`, as `layout.column_scales` takes them."""
+    """With `scale_width`, as `feature_scales` takes them."""
     segments: tuple[int, ...] | None = None
     fragment_layout: bool = False
     quantises_in_fp32: bool = False
@@ -106,11 +107,12 @@ class BitNet(Format):
     def ternary(self, tensors: Tensors) -> torch.Tensor:
         return layout.unpack(tensors["weights"], self.fragment_layout)[: self.n, : self.k]
 
-    def feature_scales(self, tensors: Tensors) -> torch.Tensor:
-        return layout.column_scales(tensors["scales"], self.n, self.scale_width, self.scale_edges)
+    def output_scales(self, ws: torch.Tensor, n: int | None = None) -> torch.Tensor:
+        """fp32, for each output, or for `n` rows that take in the padding."""
+        return feature_scales(ws, n or self.n, self.scale_width, self.scale_edges)
 
     def dequantize(self, tensors: Tensors) -> torch.Tensor:
-        return self.ternary(tensors) * self.feature_scales(tensors)[:, None]
+        return self.ternary(tensors) * self.output_scales(tensors["scales"])[:, None]
 
     def matrix(self, choice: Choice, dtype: torch.dtype, tensors: Tensors, m: int = 1) -> Matrix | None:
         if choice.for_kernels is None or wmma.is_chosen(choice) or len(self.scale_edges) > MAX_SCALE_EDGES:
@@ -146,7 +148,7 @@ class BitNet(Format):
         else:
             if len(scales.edges) > MAX_SCALE_EDGES:
                 each = buffer(rows, dtype=torch.float32)
-                plan += call(layout.column_scales, (scales.features, rows, scales.width, scales.edges), each)
+                plan += call(feature_scales, (scales.features, rows, scales.width, scales.edges), each)
                 scales, timing["weights_static"] = Scales(s, each, 1), False
             operands = Operands(a, packed, out, bias, None, scales, **timing)
             plan += product(
@@ -157,7 +159,7 @@ class BitNet(Format):
     def _reference(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype, *weights: Any) -> torch.Tensor:
         packed, ws, bias, backend = weights
         sums = layout.integer_product(a.view(-1, a.shape[-1]), packed, self.fragment_layout, backend)
-        each = layout.column_scales(ws, len(packed), self.scale_width, self.scale_edges)
+        each = self.output_scales(ws, len(packed))
         return layout.rescale(sums, s, each, bias).to(dtype).view(*a.shape[:-1], -1)
 
     def function_plans(self, choice: Choice, tensors: Tensors) -> Iterator[Plan]:
@@ -180,14 +182,13 @@ class BitNet(Format):
         return self.from_ternary(w, scales, bias, **keywords)
 
     def columns(self, tensors: Tensors, runs: Sequence[range]) -> PackedWeights:
-        w, scales, bias = (
-            pick(t, runs) for t in (self.ternary(tensors), self.feature_scales(tensors), tensors["bias"])
-        )
+        whole = (self.ternary(tensors), self.output_scales(tensors["scales"]), tensors["bias"])
+        w, scales, bias = (pick(each, runs) for each in whole)
         return self._like(w, scales, bias, [len(run) for run in runs])
 
     def rows(self, tensors: Tensors, inputs: range, with_bias: bool) -> PackedWeights:
         w, bias = pick(self.ternary(tensors), [inputs], 1), tensors["bias"] if with_bias else None
-        return self._like(w, self.feature_scales(tensors), bias, self.output_runs())
+        return self._like(w, self.output_scales(tensors["scales"]), bias, self.output_runs())
 
     @classmethod
     def join(cls, parts: Sequence[PackedWeights]) -> PackedWeights | None:
@@ -195,7 +196,7 @@ class BitNet(Format):
             return None
         return parts[0].format._like(
             torch.cat([each.ternary(tensors) for each, tensors in parts]),
-            torch.cat([each.feature_scales(tensors) for each, tensors in parts]),
+            torch.cat([each.output_scales(tensors["scales"]) for each, tensors in parts]),
             joined_biases([tensors["bias"] for _, tensors in parts], [each.n for each, _ in parts]),
             [width for each, _ in parts for width in each.output_runs()],
         )
@@ -206,10 +207,7 @@ class BitNet(Format):
             return None
         weights = stacked_weights(parts)
         rows = len(weights) // len(parts)
-        scales = [
-            layout.column_scales(held["scales"], rows, each.scale_width, each.scale_edges)
-            for each, held in parts
-        ]
+        scales = [each.output_scales(held["scales"], rows) for each, held in parts]
         tensors = {
             "weights": weights,
             "scales": torch.cat(scales),
@@ -224,7 +222,7 @@ def _random_units(n: int, k: int, generator: torch.Generator) -> tuple[torch.Ten
 
 
 def scale_map(ws: torch.Tensor, n: int, segments: Sequence[int] | None) -> tuple[int, tuple[int, ...]]:
-    """The width and edges that `layout.column_scales` takes."""
+    """The width and edges that `feature_scales` takes."""
     count = ws.numel()
     if segments is None:
         if count != 1 and count != n:

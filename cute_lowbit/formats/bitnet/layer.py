@@ -139,6 +139,6 @@ class BitNetRowShard(sharding.RowShard):
     def _multiply(self, a: torch.Tensor, s: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         part, n, ones = self.part, self.out_features, torch.ones_like(s)
         sums = bitnet_matmul(part.backend, a, ones, self._key, torch.float32, part._weights, s.new_ones(1))
-        scales, bias = part._format.feature_scales(part._packed.tensors), part._bias
+        scales, bias = part._format.output_scales(part._scales), part._bias
         total = sharding.all_reduce(sums, self.group).view(-1, n)
         return layout.rescale(total, s, scales, None if bias is None else bias[:n]).to(dtype).view(sums.shape)

@@ -7,8 +7,6 @@ a word's four bytes are four consecutive weights of one row, which we call a qua
 - The fragment layout is private: a word holds one lane's four MMA registers.
 """
 
-from collections.abc import Sequence
-
 import torch
 
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
@@ -128,11 +126,3 @@ def rescale(sums: torch.Tensor, s: torch.Tensor, ws: torch.Tensor, bias: torch.T
     """fp32 `sums / s * ws + bias`, rounded after each step. `ws` is per column."""
     out = sums.float() / s.float().reshape(-1, 1) * ws.float()
     return out if bias is None else out + bias.float()
-
-
-def column_scales(ws: torch.Tensor, n: int, width: int, edges: Sequence[int]) -> torch.Tensor:
-    """fp32 [n]: column c takes scale `c // width`, and one further for each edge that it has reached."""
-    if ws.numel() == 1:
-        return ws.reshape(1).float().expand(n).clone()
-    columns = torch.arange(n, device=ws.device)
-    return ws.reshape(-1).float()[sum((columns >= edge for edge in edges), columns // width)]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from cute_lowbit.formats.bitnet import bitgemm, layout
+from cute_lowbit.layers.format import feature_scales
 from cute_lowbit.runtime.devices import SIMULATED, Unavailable
 from cute_lowbit.runtime.plan import Choice
 
@@ -62,7 +63,7 @@ def product(
         widths = [end - start for start, end in pairwise([0, *(edges or range(width, n, width)), n])]
         bitgemm.gemm(a, packed, s, bitgemm.scales(ws.view(-1)[: len(widths)], widths, n), out)
     else:
-        ws, width = (layout.column_scales(ws, n, width, edges), 1) if edges else (ws, width)
+        ws, width = (feature_scales(ws, n, width, edges), 1) if edges else (ws, width)
         gemm(a, packed, s, ws, None if bias is None else bias.float(), out, width)
     return result
 

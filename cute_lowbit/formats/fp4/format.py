@@ -20,7 +20,7 @@ from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer
 
 BLOCKS = {"nvfp4": NVFP4_BLOCK, "mxfp4": MXFP4_BLOCK}
-_MODES = ("exact", "fp4", "auto")
+MODES = ("exact", "fp4", "auto")
 # Beyond these, FP4 tensor cores take over. By the data sheets, 16-bit MMAs set the pace from about 80 tokens
 # on a B200 and 40 on an RTX 5090. "fp4" pays for a quantiser either way, and "auto" should gain clearly.
 _MOST_DECODED_TOKENS = {"fp4": STREAMED_TOKENS, "auto": 128}
@@ -241,8 +241,8 @@ def _check_shapes(codes: Any, scales: Any, global_scale: Any, input_scale: Any, 
 
 
 def _check_values(scales: torch.Tensor, block: int, global_scale: Any, input_scale: Any, mode: str) -> None:
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise ValueError(f"activations is {mode!r}; wanted one of {', '.join(_MODES)}")
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f"activations is {mode!r}; wanted one of {', '.join(MODES)}")
     small_floats.check_scales("scales", numbers.scale_values(scales.detach(), block))
     if global_scale is not None:
         small_floats.check_scales("global_scale", global_scale.float())

@@ -20,14 +20,13 @@ from torch.nn.functional import pad
 from cute_lowbit.formats.gptq import fields
 from cute_lowbit.gemm.spec import UNIT_K, UNIT_ROWS, Encoding
 from cute_lowbit.layers import cpu
+from cute_lowbit.layers.format import bands
 from cute_lowbit.runtime.hardware import WARP
 
 _HALVES = (torch.float16, torch.bfloat16)
 _SET_COUNTS = (1, 2, 4, 8)
 _BANKS = 32
 _STEPS, _READ_WORDS = 8, 4
-# Weights that are expanded at once: what a CPU's cache holds, or what keeps a GPU busy.
-_CPU_BAND, _GPU_BAND = 2**19, 2**23
 
 
 class Layout(NamedTuple):
@@ -159,12 +158,10 @@ def _bands(weights: torch.Tensor, layout: Layout) -> Iterator[tuple[slice, list[
     Codes are indexed [tile, unit, word], and the others [tile, row half, g, unit, set].
     """
     units = weights.unflatten(1, (-1, layout.unit_bytes))
-    tiles = max(1, (_CPU_BAND if weights.is_cpu else _GPU_BAND) // (units.shape[1] * UNIT_ROWS * UNIT_K))
-    for first in range(0, len(units), tiles):
-        codes, scales, zeros = units[first : first + tiles].split(layout.part_bytes, dim=2)
+    for tiles, features in bands(weights, units.shape[1] * UNIT_K):
+        codes, scales, zeros = units[tiles].split(layout.part_bytes, dim=2)
         per_set = [scales.view(layout.scale_dtype), zeros][: 1 + layout.zero_points]
         parts = [part.unflatten(2, (8, layout.sets, 2)).permute(0, 4, 2, 1, 3) for part in per_set]
-        features = slice(first * UNIT_ROWS, (first + len(codes)) * UNIT_ROWS)
         yield features, [codes.view(torch.int32), *parts]
 
 
@@ -240,8 +237,8 @@ def _unpacked(parts: list[torch.Tensor], layout: Layout) -> list[torch.Tensor]:
 
 def reordered(weights: torch.Tensor, layout: Layout, order: torch.Tensor) -> torch.Tensor:
     """The units whose output i is output `order[i]` of these. The padding after them stays."""
-    bands = [_unpacked(parts, layout) for _, parts in _bands(weights, layout)]
-    codes, *per_set = (torch.cat(pieces) for pieces in zip(*bands, strict=True))
+    unpacked = [_unpacked(parts, layout) for _, parts in _bands(weights, layout)]
+    codes, *per_set = (torch.cat(pieces) for pieces in zip(*unpacked, strict=True))
     order = torch.cat([order, torch.arange(len(order), len(codes), device=order.device)])
     result = torch.empty_like(weights)
     for features, (words, *parts) in _bands(result, layout):

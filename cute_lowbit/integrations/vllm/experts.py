@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cute_lowbit.checkpoints import building
-from cute_lowbit.checkpoints.methods.floats import MXFP4_BLOCK
+from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK
 from cute_lowbit.formats.registry import BitLinear
 from cute_lowbit.integrations.vllm.served import Receiver, Served, usual_defaults
 from cute_lowbit.integrations.vllm.source import Received, Shape, Source
