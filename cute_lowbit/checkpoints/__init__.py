@@ -25,9 +25,9 @@ def from_pretrained(
 ) -> Any:
     """A transformers model whose low-bit layers run on our kernels.
 
-    Reads BitNet, GPTQ, AWQ, auto-round, compressed-tensors, ModelOpt, FP8 and QTIP checkpoints. A dense one
-    is rounded to `quantize`: "int4", "int8", "nvfp4" or "mxfp4". `activations` is that of `FP4Linear`; by
-    default it is "auto" where the checkpoint declares 4-bit activations, and else "exact".
+    Reads BitNet, GPTQ, AWQ, auto-round, compressed-tensors, ModelOpt, FP8, gpt-oss, QTIP and EXL3
+    checkpoints. A dense one is rounded to `quantize`: "int4", "int8", "nvfp4" or "mxfp4". `activations` is
+    that of `FP4Linear`; by default "auto" where the checkpoint declares 4-bit activations, and else "exact".
 
     The other keywords are those of transformers (`dtype`, `revision`, `attn_implementation`, ...), with
     `device_map` naming one device. Under `torchrun` each process gets its share of the model:

@@ -8,6 +8,7 @@ from typing import Any
 
 from cute_lowbit.checkpoints import files
 from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.checkpoints.tensors import Tensors
 
 # The first would import a module that the file names. The others work only inside a `PeftModel`.
 _REFUSED = ("megatron_config", "alora_invocation_tokens", "layer_replication", "num_virtual_tokens")
@@ -59,7 +60,7 @@ def apply(model: Any, folder: Path, config: Any, name: str) -> None:
         raise FileNotFoundError(
             f"{folder} holds {files.ADAPTER_FILE}, but no {files.ADAPTER_WEIGHTS}.safetensors"
         )
-    tensors = files.Tensors(folder, files.ADAPTER_WEIGHTS)
+    tensors = Tensors(folder, files.ADAPTER_WEIGHTS)
     # PEFT saves DoRA's magnitudes without the suffix that transformers looks for.
     state = {s + ".weight" * s.endswith(".lora_magnitude_vector"): tensors.read(s) for s in tensors.names()}
     try:

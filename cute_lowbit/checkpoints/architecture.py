@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.checkpoints.files import read_json
 from cute_lowbit.checkpoints.methods import CONFIG_KEYS
+from cute_lowbit.checkpoints.tensors import Tensors
 
 # The first pattern that matches a key gives its limit.
 _LIMITS = (
@@ -123,6 +124,21 @@ def skeleton(path: Path, config: Any, tensors: Tensors, model_class: Any = None)
             f"{max(computed, key=computed.__getitem__)}; wanted at most {_MOST_COMPUTED_BYTES}"
         )
     return model
+
+
+def generation_config(folder: Path, settings: dict[str, Any], config: Any) -> Any:
+    """`settings` are config.json's. Those that contradict each other are left for `generate` to refuse."""
+    path, generation = folder / "generation_config.json", transformers.GenerationConfig()
+    if path.exists():
+        given = read_json(path)
+    else:  # Old checkpoints keep them in config.json.
+        derived = transformers.GenerationConfig.from_model_config(config).to_diff_dict()
+        given = {key: settings[key] for key in generation.to_dict().keys() & settings.keys()} | derived
+    try:
+        return generation.from_dict(given)
+    except (ValueError, TypeError):
+        vars(generation).update(given)
+        return generation
 
 
 def _bad_config(path: Path, error: Exception) -> ValueError:

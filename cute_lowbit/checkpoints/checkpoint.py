@@ -7,15 +7,15 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import transformers
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.logging import tqdm
 
 from cute_lowbit.checkpoints import adapters, architecture, building, files, mixtures, unfused, wrappers
-from cute_lowbit.checkpoints.files import Tensors, read_json
+from cute_lowbit.checkpoints.files import read_json
 from cute_lowbit.checkpoints.methods import method_of
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Slot
 from cute_lowbit.checkpoints.names import Names
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.layers.experts import Experts
 from cute_lowbit.layers.linear import PackedLinear
 
@@ -240,20 +240,7 @@ class Checkpoint:
         return kept | {name: self.tensors.read(name).clone() for name in self._unused}
 
     def generation_config(self) -> Any:
-        """Settings that contradict each other are left for `generate` to refuse."""
-        path = self.folder / "generation_config.json"
-        config = transformers.GenerationConfig()
-        if path.exists():
-            settings = read_json(path)
-        else:  # Old checkpoints keep them in config.json.
-            derived = transformers.GenerationConfig.from_model_config(self.config).to_diff_dict()
-            known = config.to_dict().keys() & self._settings.keys()
-            settings = {key: self._settings[key] for key in known} | derived
-        try:
-            return config.from_dict(settings)
-        except (ValueError, TypeError):
-            vars(config).update(settings)
-            return config
+        return architecture.generation_config(self.folder, self._settings, self.config)
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 import transformers
 
-from cute_lowbit.checkpoints import adapters, parallel, plans
+from cute_lowbit.checkpoints import adapters, parallel, placement, plans
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
+from cute_lowbit.checkpoints.job import Job
 from cute_lowbit.checkpoints.methods import rounding
-from cute_lowbit.checkpoints.quantizer import NAME, Job, StoredConfig, StoredLayer
+from cute_lowbit.checkpoints.quantizer import NAME, StoredConfig
 from cute_lowbit.formats.fp4.format import MODES
 from cute_lowbit.formats.registry import FP4Linear
 from cute_lowbit.runtime.devices import check_backend
@@ -69,15 +70,8 @@ def _load(
     check_backend(backend)
     _check_choice("quantize", quantize, rounding.CHOICES)
     _check_choice("activations", activations, MODES)
-    for name, reason in _REFUSED.items():
-        if (value := options.pop(name, None)) is not None and value is not False:
-            raise TypeError(f"from_pretrained takes no {name}: {reason}")
-    if not options.pop("weights_only", True):
-        raise ValueError("weights_only is False; pickles are read only with weights_only=True")
-    options.pop("trust_remote_code", None)  # No code in a repository is ever run.
-    old_name = options.pop("torch_dtype", None)
-    options["dtype"] = options.get("dtype") or old_name
-    device, group = parallel.place(_device(device_map), tensor_parallel)
+    _vet(options)
+    device, group = placement.place(device_map, tensor_parallel)
     checkpoint = Checkpoint(
         source,
         quantize=quantize,
@@ -109,24 +103,8 @@ def _load(
                 digest = None
     if activations == "fp4" and not has_fp4:
         raise ValueError(f"activations is 'fp4', and {source} has no FP4 layer; leave it out")
-    dense, config, method = checkpoint.dense_tensors(), checkpoint.config, checkpoint.method
-    job = Job(
-        method,
-        method.quantization_config(checkpoint.slots, checkpoint.dense_slots),
-        layers,
-        {
-            slot.name: StoredLayer(slot.stored_name, slot.parts, slot.is_transposed)
-            for slot in checkpoint.slots
-        },
-        checkpoint.stored_names,
-        checkpoint.unused_tensors(),
-        checkpoint.scaled_activations,
-        checkpoint.rotated,
-        device,
-        backend,
-        partition,
-        checkpoint.unfused,
-    )
+    dense, config = checkpoint.dense_tensors(), checkpoint.config
+    job = Job(checkpoint, layers, device, backend, partition)
     config.quantization_config = StoredConfig({"quant_method": NAME}, job)
     model, report = type(checkpoint.skeleton).from_pretrained(
         None,
@@ -151,29 +129,18 @@ def _load(
     return (model, report) if output_loading_info else model
 
 
+def _vet(options: dict[str, Any]) -> None:
+    """Refuse or take out those of transformers' keywords that must not reach it."""
+    for name, reason in _REFUSED.items():
+        if (value := options.pop(name, None)) is not None and value is not False:
+            raise TypeError(f"from_pretrained takes no {name}: {reason}")
+    if not options.pop("weights_only", True):
+        raise ValueError("weights_only is False; pickles are read only with weights_only=True")
+    options.pop("trust_remote_code", None)  # No code in a repository is ever run.
+    old_name = options.pop("torch_dtype", None)
+    options["dtype"] = options.get("dtype") or old_name
+
+
 def _check_choice(name: str, value: Any, allowed: tuple[str, ...]) -> None:
     if value is not None and value not in allowed:
         raise ValueError(f"{name} is {value!r}; wanted {', '.join(map(repr, allowed))} or None")
-
-
-def _device(device_map: Any) -> torch.device | None:
-    places = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
-    if places == {None}:
-        return None
-    if places == {"auto"}:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        (place,) = places
-        device = torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
-    except (ValueError, RuntimeError, TypeError) as error:
-        raise ValueError(
-            f"device_map is {device_map!r}; wanted one device or 'auto'. To spread a model over GPUs, "
-            "leave it out and run `torchrun --nproc-per-node N`, which splits every layer"
-        ) from error
-    if device.type == "meta":
-        raise ValueError(
-            f"device_map is {device_map!r}; wanted a real device, since repacking reads the values"
-        )
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device_map is {device_map!r}, and PyTorch sees no GPU")
-    return device

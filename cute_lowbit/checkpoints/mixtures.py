@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from transformers.integrations.moe import _default_apply_gate
 
-from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods.base import Slot
 from cute_lowbit.checkpoints.names import Names
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.generation.blocks import _GATES
 from cute_lowbit.layers.experts import Experts
 from cute_lowbit.ops.steps import Gate

@@ -6,7 +6,7 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.checkpoints.tensors import Tensors
 
 # Old releases of transformers saved these, and the model works them out for itself.
 _COMPUTED = re.compile(r"rotary_emb\.inv_freq$|(^|\.)position_ids$|(attn|attention)\.(masked_)?bias$")

@@ -35,7 +35,7 @@ def save_pretrained(
         return original(model, save_directory, is_main_process, state_dict, **given, **options)
     if state_dict is not None or variant is not None:
         raise TypeError("a model with packed layers is saved whole, with no state_dict and no variant")
-    tensors = model.hf_quantizer.stored_tensors(model)
+    tensors = model.hf_quantizer.job.stored_tensors(model)
     if not is_main_process or (dist.is_available() and dist.is_initialized() and dist.get_rank()):
         return
     folder = Path(save_directory).expanduser()

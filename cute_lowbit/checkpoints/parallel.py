@@ -6,7 +6,6 @@ whole, and in their models what has another shape than Llama's is held by every 
 """
 
 import math
-import os
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.checkpoints.methods.qtip import Qtip
 from cute_lowbit.gemm.spec import UNIT_K
 from cute_lowbit.layers import sharding
+from cute_lowbit.layers.sharding import share
 
 _PROJECTIONS = {
     *(f"self_attn.{letter}_proj" for letter in "qkvo"),
@@ -24,32 +24,6 @@ _PROJECTIONS = {
 # BitNet's norms over the features that are split.
 _INNER_NORMS = {"self_attn.attn_sub_norm": "self_attn.o_proj", "mlp.ffn_sub_norm": "mlp.down_proj"}
 _PER_HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
-
-
-def place(device: torch.device | None, tensor_parallel: Any) -> tuple[torch.device, Any]:
-    """This process's device, and the group that shares the model, if one does."""
-    is_group = dist.is_available() and isinstance(tensor_parallel, dist.ProcessGroup)
-    if not is_group and tensor_parallel not in (None, True, False):
-        raise TypeError(f"tensor_parallel is {tensor_parallel!r}; wanted True, False or a process group")
-    started = dist.is_available() and dist.is_initialized()
-    size = dist.get_world_size() if started else int(os.environ.get("WORLD_SIZE") or 1)
-    if tensor_parallel is False or size == 1:
-        return device or torch.device("cpu"), None
-    if device is None:
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
-        if device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-        torch.cuda.set_device(device)
-    if not started:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    return device, tensor_parallel if is_group else dist.group.WORLD
-
-
-def share(count: int, rank: int, size: int, granule: int = 1) -> range:
-    """That rank's part of `count`, in whole granules and as even as they allow."""
-    granules = count // granule
-    return range(granules * rank // size * granule, granules * (rank + 1) // size * granule)
 
 
 class Partition:
@@ -81,10 +55,8 @@ class Partition:
             if (count := len(mixture.experts)) < self.size:
                 raise ValueError(f"{count} experts can't be split over {self.size} processes")
             mine = share(count, self.rank, self.size)
-            self.first_experts[mixture.name], mixture.experts = (
-                mine.start,
-                mixture.experts[mine.start : mine.stop],
-            )
+            self.first_experts[mixture.name] = mine.start
+            mixture.experts = mixture.experts[mine.start : mine.stop]
 
     def _plan_attention(self, block: str, attention: Any) -> None:
         width, per_key = attention.head_dim, attention.num_key_value_groups
@@ -142,8 +114,8 @@ class Partition:
         # A subclass may scale what it looks up.
         if type(embedding) is torch.nn.Embedding and type(head) is torch.nn.Linear:
             tokens = share(embedding.num_embeddings, self.rank, self.size)
-            new_embedding = EmbeddingShard(embedding, tokens, self.group)
-            new_head = HeadShard(head, tokens, self.group)
+            new_embedding = sharding.EmbeddingShard(embedding, tokens, self.group)
+            new_head = sharding.HeadShard(head, tokens, self.group)
             if head.weight is embedding.weight:
                 new_head.part.weight = new_embedding.weight
             model.set_input_embeddings(new_embedding)
@@ -165,34 +137,3 @@ def _has_llamas_attention(block: Any) -> bool:
     sized_by_heads = hasattr(block.self_attn, "num_heads")
     has_groups = hasattr(block.self_attn, "num_key_value_groups")
     return has_groups and not sized_by_heads and _is_like_llamas(block, "self_attn")
-
-
-class EmbeddingShard(torch.nn.Module):
-    """Some rows of an embedding. Every rank gets every token's vector."""
-
-    def __init__(self, whole: torch.nn.Embedding, tokens: range, group: Any) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(whole.weight[tokens.start : tokens.stop].detach().clone())
-        self.first, self.group = tokens.start, group
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        rows = ids - self.first
-        held = rows.clamp(0, len(self.weight) - 1)
-        vectors = torch.nn.functional.embedding(held, self.weight).masked_fill((held != rows)[..., None], 0)
-        return sharding.all_reduce(vectors, self.group)
-
-
-class HeadShard(torch.nn.Module):
-    """Some rows of the output head. Every rank gets all the logits."""
-
-    def __init__(self, whole: torch.nn.Linear, tokens: range, group: Any) -> None:
-        super().__init__()
-        self.part = sharding.columns(whole, [tokens])
-        self.others, self.group = (tokens.start, whole.out_features - tokens.stop), group
-
-    @property
-    def weight(self) -> torch.Tensor:
-        return self.part.weight
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return sharding.all_reduce(torch.nn.functional.pad(self.part(x), self.others), self.group)

@@ -3,53 +3,17 @@
 transformers loads the dense tensors around empty places, and the packed layers then fill those.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from cute_lowbit.checkpoints import expansion, mixtures, overrides, unfused
-from cute_lowbit.checkpoints.methods.base import Method, Parts
-from cute_lowbit.checkpoints.parallel import Partition
+from cute_lowbit.checkpoints import expansion, overrides, unfused
+from cute_lowbit.checkpoints.job import Job
 from cute_lowbit.checkpoints.wrappers import Rotated, Rotation, ScaledActivation
-from cute_lowbit.layers.experts import Experts
 
 NAME = "cute_lowbit"
-
-
-class StoredLayer(NamedTuple):
-    name: str
-    """In the checkpoint."""
-    parts: Parts
-    is_transposed: bool
-
-
-@dataclass
-class Job:
-    """One load, and all that saving needs to know of it."""
-
-    method: Method
-    settings: dict[str, Any] | None
-    layers: dict[str, Any]
-    """Those that are not yet in the model."""
-    stored_layers: dict[str, StoredLayer]
-    stored_names: dict[str, str]
-    unused: dict[str, torch.Tensor]
-    scaled_activations: list[tuple[str, int]]
-    rotated: list[tuple[str, int]]
-    device: torch.device
-    backend: str
-    partition: Partition | None
-    unfused: dict[str, Any]
-    empty_experts: dict[str, Any] = field(default_factory=dict)
-    """transformers' own modules, on the meta device, for `dequantize` to fill."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Job":
-        """transformers copies the config that carries this, which must not copy the layers."""
-        return self
 
 
 @register_quantization_config(NAME)
@@ -121,7 +85,7 @@ class Quantizer(HfQuantizer):
         return model.eval()
 
     def _dequantize(self, model: Any, dtype: torch.dtype) -> Any:
-        self._check_whole("dequantize")
+        self.job.check_whole("dequantize")
         transposed = {name for name, stored in self.job.stored_layers.items() if stored.is_transposed}
         expansion.expand(model, transposed, dtype)
         model.config.dtype = dtype
@@ -129,58 +93,6 @@ class Quantizer(HfQuantizer):
             for key in ("quip_params", "_is_quantized"):
                 vars(each.config).pop(key, None)
         return model
-
-    def _check_whole(self, verb: str) -> None:
-        if self.job.partition:
-            raise ValueError(
-                f"this process holds a part of the model; {verb} one loaded with tensor_parallel=False"
-            )
-
-    def stored_tensors(self, model: Any) -> dict[str, torch.Tensor]:
-        """Everything that a checkpoint of the model holds, under the names that it came with."""
-        job = self.job
-        self._check_whole("save")
-        if hasattr(model, "peft_config"):
-            raise ValueError(
-                "the model holds an adapter; save the PeftModel, or unload() it to save the base"
-            )
-        stored = dict(job.unused)
-        dense: dict[str, torch.Tensor] = {}
-        converted: dict[str, torch.Tensor] = {}
-        for name, module in _modules_to_save(model, "", job.stored_layers):
-            if name in job.stored_layers:
-                stored_name, parts, _ = job.stored_layers[name]
-                for part, tensor in job.method.write(name, module, parts).items():
-                    stored[f"{stored_name}.{part}"] = tensor.to("cpu", memory_format=torch.contiguous_format)
-            else:
-                module._save_to_state_dict(dense, f"{name}." if name else "", keep_vars=False)
-        job.method.stack(stored)
-        seen = set()
-        # Of tied tensors, the one that the checkpoint held is kept.
-        for name in sorted(dense, key=lambda name: name not in job.stored_names):
-            if (place := (dense[name].data_ptr(), dense[name].shape)) not in seen or not dense[name].numel():
-                seen.add(place)
-                kept = stored if name in job.stored_names else converted
-                # The fused step makes some weights parts of one tensor, which would pass for tied.
-                is_part = dense[name].nbytes < dense[name].untyped_storage().nbytes()
-                kept[job.stored_names.get(name, name)] = (
-                    dense[name].to("cpu", copy=True) if is_part else dense[name]
-                )
-        # Splitting gives views, as of dense experts, and a file can hold only whole tensors.
-        reverted = revert_weight_conversion(model, converted)
-        return stored | {name: tensor.to("cpu", copy=True) for name, tensor in reverted.items()}
-
-
-def _modules_to_save(module: Any, name: str, packed: dict[str, Any]) -> Any:
-    """As `named_modules`, but it sees through rotations and into experts, and stops at packed layers."""
-    if isinstance(module, Experts):
-        yield from mixtures.named_layers(name, module)
-        return
-    module = module.layer if isinstance(module, Rotated) else module
-    yield name, module
-    for leaf, child in module._modules.items() if name not in packed else ():
-        if child is not None:
-            yield from _modules_to_save(child, f"{name}.{leaf}".lstrip("."), packed)
 
 
 class _Vacancy(torch.nn.Module):

@@ -18,6 +18,7 @@ import huggingface_hub
 import torch
 
 from cute_lowbit.checkpoints import files
+from cute_lowbit.checkpoints.tensors import weight_files
 
 _DRAFT = ".cute_lowbit-draft"
 _CONFIG = "config.json"
@@ -83,7 +84,7 @@ def _model_files(folder: Path) -> list[Path]:
     found = {path for path in folder.iterdir() if _is_replaced(path.name)}
     if (folder / _CONFIG).exists():
         with contextlib.suppress(OSError, ValueError):  # What can't be loaded has no weights to keep.
-            found.update(files.weight_files(folder))
+            found.update(weight_files(folder))
     return [path for path in found if path.is_file() and path.parent == folder]
 
 

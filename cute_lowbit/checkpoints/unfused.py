@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.layers import sharding
 
 Widths = dict[str, int]

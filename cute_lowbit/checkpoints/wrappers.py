@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.ops import hadamard_matrices
 from cute_lowbit.ops.hadamard import scaled_hadamard
 from cute_lowbit.runtime.plan import Choice, Plan, buffer, every_plan

@@ -78,7 +78,12 @@ class Experts(PackedModule):
         sharding.check_rank(rank, world_size, group)
         first = 0
         if kind == "expert":
-            mine = sharding.share_of_experts(self.num_experts, rank, world_size)
+            if world_size > self.num_experts:
+                raise ValueError(
+                    f"world_size is {world_size}; wanted at most {self.num_experts}, "
+                    "so that each has an expert"
+                )
+            mine = sharding.share(self.num_experts, rank, world_size)
             first, layers = mine.start, self._layers(mine)
         elif torch.float32 in self._kind._FORMAT.ACTIVATIONS and world_size > 1:
             raise ValueError(

@@ -1,6 +1,6 @@
-"""Cutting a layer along N (a column shard) or K (a row shard), and joining layers along N.
+"""Shards: cutting a layer along N (columns) or K (rows), joining along N, and summing over processes.
 
-Packed layers do it through their format. Dense ones, which a checkpoint may leave among them, are done here.
+Packed layers are cut by their format. Dense ones, which a checkpoint may leave among them, are cut here.
 """
 
 from collections.abc import Sequence
@@ -26,11 +26,10 @@ def check_rank(rank: int, world_size: int, group: Any) -> None:
         raise ValueError(f"world_size is {world_size}; wanted {group.size()}, the size of group")
 
 
-def share_of_experts(count: int, rank: int, world_size: int) -> range:
-    """As even as the count allows."""
-    if world_size > count:
-        raise ValueError(f"world_size is {world_size}; wanted at most {count}, so that each has an expert")
-    return range(count * rank // world_size, count * (rank + 1) // world_size)
+def share(count: int, rank: int, size: int, granule: int = 1) -> range:
+    """That rank's part of `count`, in whole granules and as even as they allow."""
+    granules = count // granule
+    return range(granules * rank // size * granule, granules * (rank + 1) // size * granule)
 
 
 def equal_share(kind: str, widths: list[int], rank: int, world_size: int, group: Any) -> list[range]:
@@ -44,10 +43,13 @@ def equal_share(kind: str, widths: list[int], rank: int, world_size: int, group:
         raise ValueError(
             f"world_size is {world_size}; wanted one that divides the layer's {sizes} {features}"
         )
-    return [
-        range(start + rank * width // world_size, start + (rank + 1) * width // world_size)
-        for start, width in zip(accumulate(widths, initial=0), widths, strict=False)
-    ]
+    return side_by_side(widths, [share(width, rank, world_size) for width in widths])
+
+
+def side_by_side(widths: Sequence[int], runs: Sequence[range]) -> list[range]:
+    """Where a run of each of several matrices lies, once they are joined."""
+    starts = accumulate(widths, initial=0)
+    return [range(at + run.start, at + run.stop) for at, run in zip(starts, runs, strict=False)]
 
 
 def _is_dense(layer: Any) -> bool:
@@ -152,3 +154,34 @@ class SpanningNorm(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         start, stop = self.features.start, self.features.stop
         return self.whole(all_reduce(pad(x, (start, self.width - stop)), self.group))[..., start:stop]
+
+
+class EmbeddingShard(torch.nn.Module):
+    """Some rows of an embedding. Every rank gets every token's vector."""
+
+    def __init__(self, whole: torch.nn.Embedding, tokens: range, group: Any) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(whole.weight[tokens.start : tokens.stop].detach().clone())
+        self.first, self.group = tokens.start, group
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        rows = ids - self.first
+        held = rows.clamp(0, len(self.weight) - 1)
+        vectors = torch.nn.functional.embedding(held, self.weight).masked_fill((held != rows)[..., None], 0)
+        return all_reduce(vectors, self.group)
+
+
+class HeadShard(torch.nn.Module):
+    """Some rows of the output head. Every rank gets all the logits."""
+
+    def __init__(self, whole: torch.nn.Linear, tokens: range, group: Any) -> None:
+        super().__init__()
+        self.part = columns(whole, [tokens])
+        self.others, self.group = (tokens.start, whole.out_features - tokens.stop), group
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return self.part.weight
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return all_reduce(pad(self.part(x), self.others), self.group)

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from cute_lowbit import BitLinear, GPTQLinear, TrellisLinear, from_pretrained
-from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.checkpoints.tensors import Tensors
 from tests.checkpoints import made
 from tests.checkpoints.made import Q_PROJ, error, logits
 from tests.support import machines

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import cute_lowbit
 from cute_lowbit import Experts, from_pretrained
 from cute_lowbit.checkpoints import expansion
-from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods.gptq import build_together
+from cute_lowbit.checkpoints.tensors import Tensors
 from tests.checkpoints import made
 from tests.checkpoints.made import error, logits
 from tests.checkpoints.made_floats import settings_in

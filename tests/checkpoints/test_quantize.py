@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cute_lowbit import FP4Linear, GPTQLinear, cli, from_pretrained
-from cute_lowbit.checkpoints.files import Tensors
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.cli import answer
 from tests.checkpoints import made
 from tests.checkpoints.made import Q_PROJ, error, logits

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods import provenance
 from cute_lowbit.checkpoints.methods.base import Parts, Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.gptq import WORDS
 from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.formats.gptq.config import ALIASES, canonical
 from cute_lowbit.formats.gptq.fields import group_count
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.runtime import checks
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.formats.exl3.format import Exl3 as Exl3Format
 from cute_lowbit.formats.exl3.layer import EXL3Linear
 from cute_lowbit.formats.exl3.trellis import GENERATORS

@@ -1,7 +1,6 @@
 """One of vLLM's linear layers: several stored layers side by side, each cut for this rank."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -87,18 +86,13 @@ class ServedLinear(Served):
         is_rotated = self.source.method.rotates and name.endswith("mlp.down_proj")
         rotation = Rotation(inputs.whole, "auto").to(self.device) if is_rotated else None
         if inputs.is_whole:
-            part = (
-                whole if all(share.is_whole for share in shares) else sharding.columns(whole, _runs(shares))
-            )
+            runs = sharding.side_by_side([share.whole for share in shares], [share.run for share in shares])
+            part = whole if all(share.is_whole for share in shares) else sharding.columns(whole, runs)
             return Rotated(rotation, part) if rotation else part
         if rotation or isinstance(whole, BitLinear):
             # Both look at the whole token. So each rank gathers it, and adds some outputs to vLLM's sum.
-            n, rank, ranks = (
-                whole.out_features,
-                inputs.run.start // len(inputs.run),
-                inputs.whole // len(inputs.run),
-            )
-            run = range(n * rank // ranks, n * (rank + 1) // ranks)
+            n, width = whole.out_features, len(inputs.run)
+            run = sharding.share(n, inputs.run.start // width, inputs.whole // width)
             part = sharding.columns(whole, [run])
             return Placed(Rotated(rotation, part) if rotation else part, run, n, self.split.gather)
         return whole._row_shard(inputs.run, None)
@@ -108,11 +102,6 @@ class ServedLinear(Served):
         module = layers[0] if len(layers) == 1 else SideBySide(layers)
         width = sum(len(share.run) for share in self.split.outputs)
         return module if width == self.split.width else Placed(module, range(width), self.split.width)
-
-
-def _runs(shares: Sequence[Share]) -> list[range]:
-    starts = accumulate((share.whole for share in shares), initial=0)
-    return [range(at + run.start, at + run.stop) for at, (_, run) in zip(starts, shares, strict=False)]
 
 
 def _joined(layers: list[Any]) -> list[Any]:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from cute_lowbit.checkpoints import building, files
-from cute_lowbit.checkpoints.files import Tensors
 from cute_lowbit.checkpoints.methods import method_of
 from cute_lowbit.checkpoints.methods.base import Method, Slot
 from cute_lowbit.checkpoints.methods.bitnet import BitNet
 from cute_lowbit.checkpoints.methods.floats import CACHE_SCALE
 from cute_lowbit.checkpoints.methods.gptq import Gptq
+from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.formats.gptq import fields
 from cute_lowbit.layers.sharding import dense_layer
 
