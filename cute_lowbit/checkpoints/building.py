@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from cute_lowbit.checkpoints.methods import gptq
-from cute_lowbit.checkpoints.methods.base import Method, Slot
+from cute_lowbit.checkpoints.methods.base import Builder, Method, Slot
+from cute_lowbit.formats.gptq.format import Gptq
+from cute_lowbit.formats.gptq.layer import GPTQLinear
 from cute_lowbit.layers.linear import PackedLinear
 
 _T = TypeVar("_T")
@@ -19,29 +20,30 @@ def batches(matrices: Sequence[_T], n: int, k: int) -> list[Sequence[_T]]:
 
 
 def layer(method: Method, slot: Slot, backend: str) -> PackedLinear:
-    return _built(method, slot, backend, _read(method, slot))
+    return _built(slot, _read(method, slot), backend)
 
 
 def layers(method: Method, batch: Sequence[Slot], backend: str) -> Iterator[PackedLinear]:
     """Of one shape, and from one repacking where they allow it."""
     if len(batch) == 1 or not method.marks:  # Those that come dense are too large to wait for each other.
         return (layer(method, slot, backend) for slot in batch)
-    given = [_read(method, slot) for slot in batch]
-    with suppress(ValueError, TypeError):  # Alone, the one at fault is named.
-        if together := gptq.build_together(backend, given):
-            return iter(together)
-    return (_built(method, slot, backend, arguments) for slot, arguments in zip(batch, given, strict=True))
+    builders = [_read(method, slot) for slot in batch]
+    if all(builder.func is GPTQLinear for builder in builders):
+        with suppress(ValueError, TypeError):  # Alone, the one at fault is named.
+            if together := Gptq.pack_together([builder.keywords for builder in builders]):
+                return (GPTQLinear._holding(weights, backend) for weights in together)
+    return (_built(slot, builder, backend) for slot, builder in zip(batch, builders, strict=True))
 
 
-def _read(method: Method, slot: Slot) -> dict[str, Any]:
-    arguments = method.read(slot)
+def _read(method: Method, slot: Slot) -> Builder:
+    builder = method.read(slot)
     slot.check_all_read()
-    return arguments
+    return builder
 
 
-def _built(method: Method, slot: Slot, backend: str, arguments: dict[str, Any]) -> PackedLinear:
+def _built(slot: Slot, builder: Builder, backend: str) -> PackedLinear:
     try:
-        return method.build(backend, **arguments)
+        return builder(backend=backend)
     except (ValueError, TypeError) as error:
         paths = {str(slot.tensors.file_of(f"{slot.stored_name}.{part}")) for part in slot.parts}
         raise ValueError(f"{' and '.join(sorted(paths))}: in {slot.stored_name}, {error}") from error

@@ -52,12 +52,14 @@ def write(folder, model, tensors, **config):
     return model
 
 
+def settings_in(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
 def edit_config(folder, **changes):
     """Changes the quantization_config. None removes a key."""
-    config = json.loads((folder / "config.json").read_text())
-    settings = config["quantization_config"] | changes
-    config["quantization_config"] = {key: value for key, value in settings.items() if value is not None}
-    (folder / "config.json").write_text(json.dumps(config))
+    settings = {key: value for key, value in (settings_in(folder) | changes).items() if value is not None}
+    edit_model_config(folder, quantization_config=settings)
 
 
 def edit_model_config(folder, **changes):
@@ -82,7 +84,12 @@ def edit_tensors(folder, changes):
     save_file({k: v.contiguous() for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
 
 
-def _gptq_tensors(made):
+def named(layer, parts):
+    """Copies, since a file can't hold one tensor under two names."""
+    return {f"{layer}.{part}": tensor.clone() for part, tensor in parts.items()}
+
+
+def gptq_tensors(made):
     return dict(zip(("qweight", "qzeros", "scales", "g_idx"), made.tensors(), strict=True))
 
 
@@ -108,7 +115,7 @@ def compressed_tensors(made):
 def grouped_model(folder, method="gptq", model=None, special=None, share_order=True, **options):
     """`special` maps a layer's name to its own options, or to None if it stays dense."""
     model, options, special = model or dense_model(), {"group_size": 32, **options}, special or {}
-    layout = {"gptq": _gptq_tensors, "awq": _awq_tensors, "compressed-tensors": compressed_tensors}[method]
+    layout = {"gptq": gptq_tensors, "awq": _awq_tensors, "compressed-tensors": compressed_tensors}[method]
     tensors, orders = {}, {}
     for name, layer in (projections(model) | {name: model.get_submodule(name) for name in special}).items():
         if special.get(name, {}) is None:
@@ -119,7 +126,7 @@ def grouped_model(folder, method="gptq", model=None, special=None, share_order=T
         if share_order:
             made = made._replace(g_idx=orders.setdefault((weight.shape[1], len(made.scales)), made.g_idx))
         weight.copy_(made.weights(torch.float16).T)
-        tensors |= {f"{name}.{part}": tensor for part, tensor in layout(made).items()}
+        tensors |= named(name, layout(made))
     settings = gptq.checkpoint(32, 32, **options).config
     if method == "awq":
         settings = {"bits": 4, "group_size": options["group_size"], "version": "GEMM", "zero_point": True}

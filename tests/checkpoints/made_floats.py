@@ -1,14 +1,11 @@
 """Random FP4 and FP8 checkpoints in each container, with dense twins that are decoded without our code."""
 
-import json
-
 import torch
 
 from tests.checkpoints import made
 from tests.support import gptq
+from tests.support.small_floats import E4M3, fp4_values
 
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-_E4M3 = torch.float8_e4m3fn
 ALGORITHMS = {
     "nvfp4": "NVFP4",
     "nvfp4a16": "W4A16_NVFP4",
@@ -20,20 +17,13 @@ ALGORITHMS = {
 }
 
 
-def fp4_values(codes, scales):
-    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(1).long()
-    scales = 2.0 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
-    values = torch.cat([_E2M1, -_E2M1])[nibbles]
-    return values * scales.repeat_interleave(values.shape[1] // scales.shape[1], 1)
-
-
 def _fp4(container, kind, n, k):
     is_modelopt, codes = container == "modelopt", torch.randint(256, (n, k // 2), dtype=torch.uint8)
     tensors = {"weight" if is_modelopt else "weight_packed": codes}
     if kind.startswith("mx"):
         scales = torch.randint(120, 123, (n, k // 32), dtype=torch.uint8)
         return tensors | {"weight_scale": scales}, fp4_values(codes, scales)
-    scales, divisor = (40 + 200 * torch.rand(n, k // 16)).to(_E4M3), 4000 + 4000 * torch.rand(1)
+    scales, divisor = (40 + 200 * torch.rand(n, k // 16)).to(E4M3), 4000 + 4000 * torch.rand(1)
     if is_modelopt:
         others = {"weight_scale_2": 1 / divisor[0], "input_scale": torch.tensor(0.004)}
     else:
@@ -45,7 +35,7 @@ def _fp4(container, kind, n, k):
 def _fp8(container, kind, n, k):
     rows, columns = {"tensor": (n, k), "channel": (1, k), "block": (128, 128)}[kind]
     weight, scale = (
-        (80 * torch.randn(n, k)).to(_E4M3),
+        (80 * torch.randn(n, k)).to(E4M3),
         (0.5 + torch.rand(-(-n // rows), -(-k // columns))) / 900,
     )
     dense = weight.float() * scale.repeat_interleave(rows, 0)[:n].repeat_interleave(columns, 1)[:, :k]
@@ -88,7 +78,7 @@ def float_model(folder, container, kind, attention=None, model=None):
         maker = _int4 if kinds[name] == "int4" else _fp4 if "fp4" in kinds[name] else _fp8
         parts, dense = maker(container, kinds[name], *layer.weight.shape)
         layer.weight.copy_(dense)
-        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        tensors |= made.named(name, parts)
     if container == "fp8":
         settings = {"fmt": "e4m3", "weight_block_size": [128, 128] if kind == "block" else None}
         settings["activation_scheme"] = "dynamic" if kind == "block" else "static"
@@ -104,12 +94,8 @@ def float_model(folder, container, kind, attention=None, model=None):
     return made.write(folder, model, tensors, quantization_config={"quant_method": container, **settings})
 
 
-def settings_in(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
-
-
 def edit_group(folder, key, **changes):
     """Changes the `weights` or `input_activations` of compressed-tensors' first group."""
-    groups = settings_in(folder)["config_groups"]
+    groups = made.settings_in(folder)["config_groups"]
     groups["group_0"][key] = (groups["group_0"].get(key) or {}) | changes
     made.edit_config(folder, config_groups=groups)

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from cute_lowbit import from_pretrained
 from tests.checkpoints import made
-from tests.checkpoints.made import DATA, Q_PROJ, error, logits
-from tests.checkpoints.made_floats import ALGORITHMS, edit_group, float_model, settings_in
+from tests.checkpoints.made import DATA, Q_PROJ, error, logits, settings_in
+from tests.checkpoints.made_floats import ALGORITHMS, edit_group, float_model
 
 CT = "compressed-tensors"
 UP_PROJ = "model.layers.0.mlp.up_proj"

@@ -1,7 +1,5 @@
 """Folders that real quantisers wrote, and the conventions of each maker and architecture."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -127,7 +125,7 @@ def test_older_spellings_of_compressed_tensors(tmp_path):
         "weight_g_idx": torch.full((128,), -1),
     }
     made.edit_tensors(tmp_path, {f"{Q_PROJ}.{part}": tensor for part, tensor in old.items()})
-    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    settings = made.settings_in(tmp_path)
     del settings["config_groups"]["group_0"]["weights"]["strategy"]
     made.edit_model_config(tmp_path, quantization_config=None, compression_config=settings)
     assert_right(tmp_path, dense)

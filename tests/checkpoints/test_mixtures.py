@@ -9,13 +9,12 @@ import transformers
 from safetensors.torch import load_file
 
 import cute_lowbit
-from cute_lowbit import Experts, from_pretrained
+from cute_lowbit import Experts, GPTQLinear, from_pretrained
 from cute_lowbit.checkpoints import expansion
-from cute_lowbit.checkpoints.methods.gptq import build_together
 from cute_lowbit.checkpoints.tensors import Tensors
+from cute_lowbit.formats.gptq.format import Gptq
 from tests.checkpoints import made
-from tests.checkpoints.made import error, logits
-from tests.checkpoints.made_floats import settings_in
+from tests.checkpoints.made import error, logits, settings_in
 from tests.support import gptq
 from tests.support.compare import assert_same_bits
 
@@ -80,8 +79,7 @@ def test_act_order_a_quantised_router_and_a_dense_layer(tmp_path):
     for name, weight in matrices.items():
         layer = gptq.checkpoint(*weight.shape, 32, act_order=True)
         weight.copy_(layer.weights(torch.float32).T)
-        parts = zip(("qweight", "qzeros", "scales", "g_idx"), layer.tensors(), strict=True)
-        tensors |= {f"{name}.weight": None} | {f"{name}.{part}": tensor for part, tensor in parts}
+        tensors |= {f"{name}.weight": None} | made.named(name, made.gptq_tensors(layer))
     dense.save_pretrained(tmp_path)
     made.edit_tensors(tmp_path, tensors)
     made.edit_model_config(tmp_path, quantization_config={"quant_method": "gptq", **layer.config})
@@ -123,10 +121,10 @@ def test_repacking_experts_together_gives_what_each_gives_alone(options):
     layers = [gptq.checkpoint(32, 128, **{"group_size": 32, **options}) for _ in range(3)]
     names = ("qweight", "qzeros", "scales", "g_idx", "bias", "config")
     given = [dict(zip(names, (*each.tensors(), each.bias, each.config), strict=True)) for each in layers]
-    assert (build_together("auto", given) is None) == ("act_order" in options)
+    assert (Gptq.pack_together(given) is None) == ("act_order" in options)
     given = [each | {"g_idx": given[0]["g_idx"]} for each in given]
-    for together, arguments in zip(build_together("auto", given), given, strict=True):
-        alone = cute_lowbit.GPTQLinear(**arguments)
+    for weights, arguments in zip(Gptq.pack_together(given), given, strict=True):
+        together, alone = GPTQLinear._holding(weights), GPTQLinear(**arguments)
         assert together.dequantize().equal(alone.dequantize())
         assert all(tensor.equal(arguments[name]) for name, tensor in together.state_dict().items())
         assert together.state_dict().keys() == alone.state_dict().keys()

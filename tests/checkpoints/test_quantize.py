@@ -9,8 +9,8 @@ from cute_lowbit import FP4Linear, GPTQLinear, cli, from_pretrained
 from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.cli import answer
 from tests.checkpoints import made
-from tests.checkpoints.made import Q_PROJ, error, logits
-from tests.checkpoints.made_floats import fp4_values, settings_in
+from tests.checkpoints.made import Q_PROJ, error, logits, settings_in
+from tests.support.small_floats import fp4_values
 
 # The relative RMS error of rounding Gaussian weights, with a margin of about a tenth.
 ERRORS = {"int4": 0.112, "int8": 0.0068, "nvfp4": 0.105, "mxfp4": 0.128}

@@ -28,7 +28,7 @@ def registered(may_register):
 
 def in_a_side_file(folder, make, name, wrap):
     make(folder)
-    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    settings = made.settings_in(folder)
     (folder / name).write_text(json.dumps(wrap(settings)))
     made.edit_model_config(folder, quantization_config=None)
 

@@ -29,8 +29,7 @@ def mixture(folder, share_order=False, model_type="qwen3_moe", config=None, act_
             if share_order:
                 layer = layer._replace(g_idx=orders.setdefault(weight.shape, layer.g_idx))
             weight.copy_(layer.weights(torch.float16).T)
-            parts = zip(("qweight", "qzeros", "scales", "g_idx"), layer.tensors(), strict=True)
-            tensors |= {f"{name}.{expert}.{role}_proj.{part}": tensor.clone() for part, tensor in parts}
+            tensors |= made.named(f"{name}.{expert}.{role}_proj", made.gptq_tensors(layer))
     buffers = {name: each for name, each in model.state_dict().items() if name.endswith("correction_bias")}
     made.edit_tensors(folder, tensors | buffers)
     return model

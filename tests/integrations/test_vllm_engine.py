@@ -78,7 +78,7 @@ def assert_gives_its_makers_logits(folder, **options):
 def test_other_layouts(tmp_path, model_type, config, options):
     dense = llama(tmp_path, model_type, config | {"vocab_size": 160}, **options)
     if options.get("method"):
-        settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]
+        settings = made.settings_in(tmp_path)["config_groups"]
         settings["group_0"]["weights"]["actorder"], settings["group_0"]["targets"] = "group", ["Linear"]
         made.edit_config(tmp_path, config_groups=settings)
     assert_like(run(answering, tmp_path)[1], dense)

@@ -1,9 +1,7 @@
 """auto-round's own format: the layout of GPTQ or of AWQ, with settings for each layer in `extra_config`."""
 
-from typing import Any
-
 from cute_lowbit.checkpoints.methods import awq, gptq, provenance
-from cute_lowbit.checkpoints.methods.base import Slot
+from cute_lowbit.checkpoints.methods.base import Builder, Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
 from cute_lowbit.formats.gptq.config import Config, Zeros, encode_zeros, read_zeros
@@ -39,12 +37,12 @@ class AutoRound(Converted):
                 else:
                     self.rules.add_name(name, _scheme(rule))
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         scheme = next(self.rules.matching(slot.stored_name, slot.name), self.default)
         if self.is_awq:
             if scheme.bits != 4:
                 raise slot.error("qweight", f"has {scheme.bits} bits; wanted 4 in AWQ's layout")
-            return self.arguments(slot, scheme, **awq.read_tensors(slot, scheme.group_size))
+            return self.builder(slot, scheme, **awq.read_tensors(slot, scheme.group_size))
         config = scheme._asdict() | {"checkpoint_format": self.version, "provider": "auto-round"}
         tensors = gptq.read_tensors(slot, config)
         try:
@@ -52,7 +50,7 @@ class AutoRound(Converted):
         except ValueError as error:
             raise slot.error("qzeros", f"contradicts packing_format or sym: {error}") from error
         tensors["qzeros"] = encode_zeros(zeros, Zeros.AS_THEY_ARE, scheme.bits)
-        return self.arguments(slot, scheme, **tensors)
+        return self.builder(slot, scheme, **tensors)
 
 
 def _scheme(settings: Settings, *also_known: str) -> Scheme:

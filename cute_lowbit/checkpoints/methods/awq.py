@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cute_lowbit.checkpoints.methods import provenance
-from cute_lowbit.checkpoints.methods.base import Parts, Slot
+from cute_lowbit.checkpoints.methods.base import Builder, Parts, Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.gptq import WORDS
 from cute_lowbit.checkpoints.methods.settings import Settings
@@ -44,12 +44,12 @@ class Awq(Converted):
         self._stays_awq = bool(names)  # GPTQ has no place for them.
         return names
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         tensors = read_tensors(slot, self.group_size)
         sym = bool((tensors["qzeros"] == _EIGHTS).all())
         if not sym and not self.settings.get("zero_point", True):
             raise slot.error("qzeros", "holds zero points other than 8; if right, set zero_point to true")
-        return self.arguments(slot, Scheme(4, self.group_size, sym), **tensors)
+        return self.builder(slot, Scheme(4, self.group_size, sym), **tensors)
 
     def quantization_config(self, packed: Sequence[Slot], dense: Sequence[Slot]) -> dict[str, Any]:
         if self._stays_awq:

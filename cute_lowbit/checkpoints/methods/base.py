@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.checkpoints.tensors import Tensors
-from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.runtime import checks
 
 FLOATS = (*checks.FLOATS, torch.float64)
@@ -18,6 +18,9 @@ SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 Parts = dict[str, torch.Tensor]
 """A layer's tensors as the checkpoint held them. All but single numbers are on the meta device."""
+
+Builder = partial[Any]
+"""A packed layer's constructor, with all its arguments but the backend."""
 
 
 @dataclass
@@ -125,12 +128,8 @@ class Method(ABC):
         return tensors.read(stored, [shape], FLOATS)
 
     @abstractmethod
-    def read(self, slot: Slot) -> dict[str, Any]:
-        """The layer's constructor arguments, with every shape checked against the architecture's."""
-
-    @abstractmethod
-    def build(self, backend: str, **arguments: Any) -> PackedLinear:
-        """The layer, from what `read` gave."""
+    def read(self, slot: Slot) -> Builder:
+        """The layer's tensors, with every shape checked against the architecture's."""
 
     def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         """The layer's tensors as a checkpoint holds them."""

@@ -6,12 +6,13 @@
 | autobitlinear, online | the float weights from training | sums / s * mean(abs(weight)) + bias |
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import FLOATS, Builder, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.bitnet import layout
 from cute_lowbit.formats.bitnet.format import BitNet as BitNetFormat
@@ -48,7 +49,7 @@ class BitNet(Method):
             return False
         return should_convert_module(slot.name, self.kept_dense)
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         bias = slot.bias()
         if self.online:
             w, scale = _ternarise(slot.read("weight", [slot.n, slot.k]))
@@ -62,7 +63,7 @@ class BitNet(Method):
                 bias = bias.float() * scale
             if not scale.isfinite().all():
                 raise slot.error("weight_scale", "makes the weights infinite or NaN")
-        return {"w": w, "ws": scale, "bias": bias, "norm": self._read_norm(slot)}
+        return partial(_layer, w, scale, bias, self._read_norm(slot), not self.divides)
 
     def _read_norm(self, slot: Slot) -> torch.nn.Module | None:
         if not self.has_norm:
@@ -72,11 +73,6 @@ class BitNet(Method):
         norm = torch.nn.RMSNorm(slot.k, self.eps, device="meta")
         norm.weight = torch.nn.Parameter(slot.read("rms_norm.weight", [slot.k]).to(slot.dtype))
         return norm
-
-    def build(self, backend: str, **arguments: Any) -> BitLinear:
-        norm = arguments.pop("norm")
-        arguments |= {"quantises_in_fp32": not self.divides, "reorders": backend != "wmma"}
-        return BitLinear._holding(BitNetFormat.from_ternary(**arguments), backend, norm)
 
     def write(self, name: str, layer: BitLinear, parts: Parts) -> dict[str, torch.Tensor]:
         held = layer._packed.tensors
@@ -96,6 +92,11 @@ class BitNet(Method):
         if self.online:
             tensors["weight"] = _latent_weights(w, scale, parts["weight"].dtype)
         return tensors
+
+
+def _layer(w: torch.Tensor, ws: torch.Tensor, bias: Any, norm: Any, in_fp32: bool, backend: str) -> BitLinear:
+    weights = BitNetFormat.from_ternary(w, ws, bias, quantises_in_fp32=in_fp32, reorders=backend != "wmma")
+    return BitLinear._holding(weights, backend, norm)
 
 
 def _read_ternary(slot: Slot) -> torch.Tensor:

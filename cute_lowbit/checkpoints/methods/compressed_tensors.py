@@ -6,13 +6,12 @@ from typing import Any
 import torch
 
 from cute_lowbit.checkpoints.methods import compressed_integers, floats
-from cute_lowbit.checkpoints.methods.base import Parts, Slot
+from cute_lowbit.checkpoints.methods.base import Builder, Parts, Slot
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.floats import Fp4, Fp8
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
 from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK
 from cute_lowbit.formats.gptq.fields import BITS
-from cute_lowbit.layers.linear import PackedLinear
 
 AnyScheme = Scheme | Fp4 | Fp8
 
@@ -84,7 +83,7 @@ class CompressedTensors(Converted):
     def is_unused(self, stored: str) -> bool:
         return self.has_floats and bool(floats.CACHE_SCALE.search(stored))
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         # Targets hold the names of the maker's transformers, which may be neither of ours.
         schemes = [*self.rules.matching(slot.stored_name, slot.name), *self.by_class, *self.all_schemes]
         scheme = next((scheme for scheme in schemes if self._fits(slot, scheme)), schemes[0])
@@ -94,19 +93,12 @@ class CompressedTensors(Converted):
         if self.has_floats and "weight_packed" not in slot:
             raise slot.error("weight_packed", "is missing; beside FP4 or FP8, integer weights must be packed")
         tensors = compressed_integers.read_tensors(slot, scheme)
-        return self.arguments(slot, scheme._replace(desc_act=tensors["g_idx"] is not None), **tensors)
+        return self.builder(slot, scheme._replace(desc_act=tensors["g_idx"] is not None), **tensors)
 
     def _fits(self, slot: Slot, scheme: AnyScheme) -> bool:
         if not isinstance(scheme, Scheme):
             return scheme.fits(slot)
         return ("weight_packed" in slot or not self.has_floats) and compressed_integers.fits(slot, scheme)
-
-    def build(self, backend: str, **arguments: Any) -> PackedLinear:
-        return (
-            floats.build(backend, **arguments)
-            if "layer" in arguments
-            else super().build(backend, **arguments)
-        )
 
     def quantization_config(self, packed: Sequence[Slot], dense: Sequence[Slot]) -> dict[str, Any]:
         if self.has_floats:

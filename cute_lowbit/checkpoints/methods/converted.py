@@ -3,16 +3,16 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from cute_lowbit.checkpoints.methods import gptq
-from cute_lowbit.checkpoints.methods.base import Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import Builder, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.gptq.config import OURS
 from cute_lowbit.formats.gptq.layer import GPTQLinear
-from cute_lowbit.layers.linear import PackedLinear
 
 _VERSION_2 = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "meta": {"quantizer": [OURS]}}
 
@@ -29,13 +29,10 @@ class Converted(Method):
         super().__init__(settings)
         self._schemes: dict[str, Scheme] = {}
 
-    def arguments(self, slot: Slot, scheme: Scheme, **tensors: Any) -> dict[str, Any]:
+    def builder(self, slot: Slot, scheme: Scheme, **tensors: Any) -> Builder:
         """What `read` returns, from GPTQ's tensors with zero points as they are."""
         self._schemes[slot.name] = scheme
-        return {**tensors, "config": _VERSION_2 | scheme._asdict()}
-
-    def build(self, backend: str, **arguments: Any) -> PackedLinear:
-        return GPTQLinear(**arguments, backend=backend)
+        return partial(GPTQLinear, **tensors, config=_VERSION_2 | scheme._asdict())
 
     def quantization_config(self, packed: Sequence[Slot], dense: Sequence[Slot]) -> dict[str, Any]:
         """The commonest scheme, and a rule for each other one and for the layers that stay dense."""

@@ -1,11 +1,12 @@
 """`quant_method: exl3`: what exllamav3 writes. Only shapes and markers tell how a layer is coded."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import FLOATS, Builder, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.checkpoints.tensors import Tensors
 from cute_lowbit.formats.exl3.format import Exl3 as Exl3Format
@@ -54,25 +55,16 @@ class Exl3(Method):
         tensor = tensors.read(stored, [shape, [*map(padded, shape)]], FLOATS)
         return tensor[tuple(map(slice, shape))].contiguous()
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         n, k = padded(slot.n), padded(slot.k)
         trellis = slot.read("trellis", dtypes=_SHORTS).view(torch.int16)
         if trellis.shape[:-1] != (k // TILE, n // TILE):
             raise slot.error(
                 "trellis", f"has shape {list(trellis.shape)}; wanted [{k // TILE}, {n // TILE}, 16 * bits]"
             )
-        return {
-            "trellis": trellis,
-            "suh": _read_scales(slot, "su", k),
-            "svh": _read_scales(slot, "sv", n),
-            "bias": _read_bias(slot),
-            "codebook": _read_codebook(slot),
-            "n": slot.n,
-            "k": slot.k,
-        }
-
-    def build(self, backend: str, **arguments: Any) -> EXL3Linear:
-        return EXL3Linear._holding(Exl3Format.pack(**arguments), backend)
+        suh, svh = _read_scales(slot, "su", k), _read_scales(slot, "sv", n)
+        bias, codebook = _read_bias(slot), _read_codebook(slot)
+        return partial(_layer, trellis, suh, svh, bias=bias, codebook=codebook, n=slot.n, k=slot.k)
 
     def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         stored, codebook = dict(layer.state_dict()), layer._format.codebook
@@ -81,6 +73,11 @@ class Exl3(Method):
         if codebook in _MARKED:
             stored[codebook] = torch.tensor(GENERATORS[codebook][0], dtype=torch.uint32).view(torch.int32)
         return stored
+
+
+def _layer(*tensors: torch.Tensor, backend: str, **arguments: Any) -> EXL3Linear:
+    """The public constructor can't be told that N and K fall short of the padded tensors'."""
+    return EXL3Linear._holding(Exl3Format.pack(*tensors, **arguments), backend)
 
 
 def _read_scales(slot: Slot, signs: str, length: int) -> torch.Tensor:

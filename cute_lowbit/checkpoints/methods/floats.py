@@ -3,16 +3,16 @@
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from cute_lowbit.checkpoints.methods.base import FLOATS, Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import FLOATS, Builder, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK, NVFP4_BLOCK
 from cute_lowbit.formats.fp8.layout import BLOCK as FP8_BLOCK
 from cute_lowbit.formats.registry import FP4Linear, FP8Linear
-from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.runtime.hardware import ceil_div
 
 DTYPES = (torch.bfloat16, torch.float16)
@@ -38,14 +38,14 @@ class Fp4(NamedTuple):
         is_shaped = slot.has(self.names.codes, [slot.n, slot.k // 2])
         return has_inputs and is_shaped and slot.has("weight_scale", [slot.n, slot.k // self.block])
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         names, is_nvfp4 = self.names, self.block == NVFP4_BLOCK
         if slot.k % self.block:
             raise slot.error(names.codes, f"has {slot.k} inputs; wanted a multiple of {self.block}")
         kinds = (torch.float8_e4m3fn,) if is_nvfp4 else (torch.uint8, torch.float8_e8m0fnu)
         codes = slot.read(names.codes, [slot.n, slot.k // 2], dtypes=(torch.uint8,))
         scales = slot.read("weight_scale", [slot.n, slot.k // self.block], dtypes=kinds).view(kinds[0])
-        arguments = {"layer": FP4Linear, "codes": codes, "scales": scales, "bias": slot.bias()}
+        arguments: dict[str, Any] = {"codes": codes, "scales": scales, "bias": slot.bias()}
         arguments["activations"] = slot.activations or ("auto" if self.has_fp4_inputs else "exact")
         if is_nvfp4:
             arguments["global_scale"] = self._multiplier(slot, names.global_scale)
@@ -57,7 +57,7 @@ class Fp4(NamedTuple):
                     names.input_scale,
                     "is missing, and the config declares 4-bit activations; activations='exact' needs none",
                 )
-        return arguments
+        return partial(FP4Linear, **arguments)
 
     def _multiplier(self, slot: Slot, part: str) -> torch.Tensor:
         stored = slot.read(part, [], [1]).float().reshape(1)
@@ -101,20 +101,13 @@ class Fp8(NamedTuple):
     def fits(self, slot: Slot) -> bool:
         return slot.has("weight", [slot.n, slot.k]) and slot.has(self._scale_name(slot), *self._shapes(slot))
 
-    def read(self, slot: Slot) -> dict[str, Any]:
-        weight, shapes = (
-            slot.read("weight", [slot.n, slot.k], dtypes=(torch.float8_e4m3fn,)),
-            self._shapes(slot),
-        )
+    def read(self, slot: Slot) -> Builder:
+        weight = slot.read("weight", [slot.n, slot.k], dtypes=(torch.float8_e4m3fn,))
+        shapes = self._shapes(slot)
         scale = slot.read(self._scale_name(slot), *shapes, dtypes=(*FLOATS, torch.float8_e8m0fnu))
         for part in filter(slot.__contains__, self.input_scale_names):
             slot.keep(part)
-        return {
-            "layer": FP8Linear,
-            "weight": weight,
-            "scale": scale.float().reshape(shapes[0]),
-            "bias": slot.bias(),
-        }
+        return partial(FP8Linear, weight, scale.float().reshape(shapes[0]), bias=slot.bias())
 
     def write(self, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         held, name = layer.state_dict(), self._scale_name(parts)
@@ -127,10 +120,6 @@ class Fp8(NamedTuple):
 
 def _with_bias(tensors: dict[str, torch.Tensor], held: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {**tensors, "bias": held["bias"]} if "bias" in held else tensors
-
-
-def build(backend: str, layer: Any, **arguments: Any) -> PackedLinear:
-    return layer(**arguments, backend=backend)
 
 
 def check_cache(settings: Settings, key: str) -> bool:
@@ -165,13 +154,10 @@ class Floats(Method):
     def is_unused(self, stored: str) -> bool:
         return bool(CACHE_SCALE.search(stored))
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         schemes = self.schemes_for(slot)
         scheme = self._schemes[slot.name] = next((each for each in schemes if each.fits(slot)), schemes[0])
         return scheme.read(slot)
-
-    def build(self, backend: str, **arguments: Any) -> PackedLinear:
-        return build(backend, **arguments)
 
     def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         return self._schemes[name].write(layer, parts)

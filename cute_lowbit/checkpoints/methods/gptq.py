@@ -1,22 +1,18 @@
 """GPTQ checkpoints, as AutoGPTQ, GPTQModel, optimum and auto-round write them."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from cute_lowbit.checkpoints.methods import provenance
-from cute_lowbit.checkpoints.methods.base import INDICES, Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import INDICES, Builder, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Rules, Settings
 from cute_lowbit.formats.gptq.config import ALIASES, canonical
 from cute_lowbit.formats.gptq.fields import BITS, group_count, word_count
-from cute_lowbit.formats.gptq.format import Gptq as GptqFormat
 from cute_lowbit.formats.gptq.layer import GPTQLinear
-from cute_lowbit.layers.format import PackedWeights
 
 WORDS = (torch.int32,)
-_WHOLE_WORDS = 32  # So many zero points fill words, at any bits.
 _OF_A_LAYER = {"bits", "group_size", "sym", "desc_act", "static_groups", "checkpoint_format", *ALIASES}
 _CHECKED = {"quant_method", "pack_dtype"}
 _OF_THE_MODEL = {"dynamic", "rotation"}
@@ -45,14 +41,11 @@ class Gptq(Method):
                 merged = settings.inner(self.default | changes, f"dynamic[{pattern!r}]")
                 self.rules.add_pattern(pattern.removeprefix("+:"), merged | _scheme(merged, set()))
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         """Tools that sort config.json lose the order of rules, so the first one whose shapes fit applies."""
         configs = list(self.rules.matching(slot.stored_name, slot.name)) or [self.default]
         config = next((config for config in configs if _fits(slot, config)), configs[0])
-        return {**read_tensors(slot, config), "config": config}
-
-    def build(self, backend: str, **arguments: Any) -> GPTQLinear:
-        return GPTQLinear(**arguments, backend=backend)
+        return partial(GPTQLinear, **read_tensors(slot, config), config=config)
 
     def quantization_config(self, packed: Any, dense: Any) -> dict[str, Any]:
         """The weights are saved under the usual file name."""
@@ -95,30 +88,6 @@ def read_tensors(slot: Slot, config: dict[str, Any]) -> dict[str, Any]:
         "g_idx": g_idx,
         "bias": slot.bias(),
     }
-
-
-def build_together(backend: str, matrices: Sequence[dict[str, Any]]) -> list[GPTQLinear] | None:
-    """Layers of one shape from one repacking, if they have the same groups. A small one is all overhead."""
-
-    def kind(arguments: dict[str, Any]) -> dict[str, Any]:
-        return {name: getattr(value, "dtype", value) for name, value in arguments.items()}
-
-    first, count = matrices[0], len(matrices)
-    if "qweight" not in first or (n := first["qweight"].shape[1]) % _WHOLE_WORDS:
-        return None
-    if any(kind(each) != kind(first) for each in matrices):
-        return None
-    if (g_idx := first.get("g_idx")) is not None and (
-        torch.stack([m["g_idx"] for m in matrices]) != g_idx
-    ).any():
-        return None
-    names = [name for name in ("qweight", "qzeros", "scales", "bias") if first.get(name) is not None]
-    joined: dict[str, Any] = {name: torch.cat([each[name] for each in matrices], -1) for name in names}
-    whole, held = GptqFormat.pack(**first | joined)
-    axes = {"weights": 0, "bias": 0, "idle_scales": 1, "idle_zeros": 1}
-    cut = {name: held[name].chunk(count, axis) for name, axis in axes.items() if held[name] is not None}
-    parts = ({**held, **{name: pieces[index] for name, pieces in cut.items()}} for index in range(count))
-    return [GPTQLinear._holding(PackedWeights(replace(whole, n=n), tensors), backend) for tensors in parts]
 
 
 def write_tensors(layer: GPTQLinear) -> dict[str, torch.Tensor]:

@@ -1,12 +1,13 @@
 """`quant_method: mxfp4`: OpenAI's gpt-oss, whose experts are stacked, with gate and up taking turns."""
 
 import re
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 
 from cute_lowbit.checkpoints.methods import floats
-from cute_lowbit.checkpoints.methods.base import Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import Builder, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.fp4.numbers import MXFP4_BLOCK
 from cute_lowbit.formats.registry import FP4Linear
@@ -33,19 +34,13 @@ class Mxfp4(Method):
     def is_quantised(self, slot: Slot) -> bool:
         return slot.role == "expert" and super().is_quantised(slot)
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         if slot.k % MXFP4_BLOCK:
             raise slot.error("blocks", f"has {slot.k} inputs; wanted a multiple of {MXFP4_BLOCK}")
         shape = [slot.n, slot.k // MXFP4_BLOCK]
-        return {
-            "codes": slot.read("blocks", [*shape, MXFP4_BLOCK // 2], dtypes=(torch.uint8,)).flatten(1),
-            "scales": slot.read("scales", shape, dtypes=(torch.uint8,)),
-            "bias": slot.bias(),
-            "activations": slot.activations or "exact",
-        }
-
-    def build(self, backend: str, **arguments: Any) -> FP4Linear:
-        return FP4Linear(**arguments, backend=backend)
+        codes = slot.read("blocks", [*shape, MXFP4_BLOCK // 2], dtypes=(torch.uint8,)).flatten(1)
+        scales = slot.read("scales", shape, dtypes=(torch.uint8,))
+        return partial(FP4Linear, codes, scales, bias=slot.bias(), activations=slot.activations or "exact")
 
     def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         held = layer.state_dict()

@@ -1,10 +1,11 @@
 """QTIP checkpoints: a Llama config with `quip_params`, and a trellis for each projection."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from cute_lowbit.checkpoints.methods.base import Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import Builder, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.qtip.layer import TrellisLinear
 from cute_lowbit.formats.qtip.trellis import TABLE_MODES, parse_config
@@ -32,23 +33,21 @@ class Qtip(Method):
     def quantization_config(self, packed: Any, dense: Any) -> None:
         return None
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         config = self.params
         tile = config["td_x"] * config["td_y"]
         shape = [slot.n * slot.k // tile, tile * config["K"] // 16]
-        return {
-            "trellis": slot.read("trellis", shape, dtypes=(torch.int16, torch.uint16)).view(torch.int16),
-            "tlut": slot.read("tlut", [2 ** config["tlut_bits"], config["V"]]) if self.has_table else None,
-            "SU": slot.read("SU", [slot.k]),
-            "SV": slot.read("SV", [slot.n]),
-            "bias": slot.bias(),
-            "rcp": _read_count(slot, "rcp", 0),
-            "tp_rank": _read_count(slot, "tp_rank", _DEFAULT_SHARDS),
-            "config": config,
-        }
-
-    def build(self, backend: str, **arguments: Any) -> TrellisLinear:
-        return TrellisLinear(**arguments, backend=backend)
+        return partial(
+            TrellisLinear,
+            trellis=slot.read("trellis", shape, dtypes=(torch.int16, torch.uint16)).view(torch.int16),
+            tlut=slot.read("tlut", [2 ** config["tlut_bits"], config["V"]]) if self.has_table else None,
+            SU=slot.read("SU", [slot.k]),
+            SV=slot.read("SV", [slot.n]),
+            bias=slot.bias(),
+            rcp=_read_count(slot, "rcp", 0),
+            tp_rank=_read_count(slot, "tp_rank", _DEFAULT_SHARDS),
+            config=config,
+        )
 
     def write(self, name: str, layer: Any, parts: Parts) -> dict[str, torch.Tensor]:
         return {**layer.state_dict(), "rcp": torch.tensor(layer.rcp), "tp_rank": torch.tensor(layer.tp_rank)}

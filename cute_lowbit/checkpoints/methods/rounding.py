@@ -1,20 +1,20 @@
 """A dense checkpoint, whose linear layers are rounded to the nearest low-bit weights as they are read."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
 from cute_lowbit.checkpoints.methods import floats
-from cute_lowbit.checkpoints.methods.base import SHARED_INPUTS, Method, Parts, Slot
+from cute_lowbit.checkpoints.methods.base import SHARED_INPUTS, Builder, Method, Parts, Slot
 from cute_lowbit.checkpoints.methods.compressed_tensors import FP4_NAMES
 from cute_lowbit.checkpoints.methods.converted import Converted, Scheme
 from cute_lowbit.checkpoints.methods.settings import Settings
 from cute_lowbit.formats.fp4 import numbers
 from cute_lowbit.formats.fp4.format import BLOCKS
 from cute_lowbit.formats.registry import FP4Linear, GPTQLinear
-from cute_lowbit.layers.linear import PackedLinear
 
 CHOICES = ("int4", "int8", "nvfp4", "mxfp4")
 _GROUP_SIZE = 128
@@ -72,13 +72,10 @@ class ToIntegers(Rounding, Converted):
         super().__init__(settings)
         self.scheme, self.granule = Scheme(bits, _GROUP_SIZE, sym=False), 32 // bits
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         self._schemes[slot.name] = self.scheme
-        return {"weight": _weight(slot), "bias": slot.bias()}
-
-    def build(self, backend: str, **arguments: Any) -> PackedLinear:
-        bits, group_size, sym, _ = self.scheme
-        return GPTQLinear.from_float(**arguments, bits=bits, group_size=group_size, sym=sym, backend=backend)
+        bits, size, sym, _ = self.scheme
+        return partial(GPTQLinear.from_float, _weight(slot), slot.bias(), bits=bits, group_size=size, sym=sym)
 
 
 class ToFp4(Rounding):
@@ -95,7 +92,7 @@ class ToFp4(Rounding):
             self._unread[slot.name] = slot
         return slot.name in self._unread
 
-    def read(self, slot: Slot) -> dict[str, Any]:
+    def read(self, slot: Slot) -> Builder:
         if slot.name not in self._ahead:
             weights = {each.name: _weight(each) for each in self._take_group(slot)}
             peak = torch.tensor(
@@ -108,17 +105,14 @@ class ToFp4(Rounding):
         )
         if global_scale is not None:  # It is stored as a divisor, and has to come back the same.
             global_scale = 1 / (1 / global_scale)
-        tensors = {"codes": codes, "scales": scales, "global_scale": global_scale, "bias": slot.bias()}
-        return {**tensors, "activations": slot.activations or "exact"}
+        activations = slot.activations or "exact"
+        return partial(FP4Linear, codes, scales, global_scale, bias=slot.bias(), activations=activations)
 
     def _take_group(self, slot: Slot) -> list[Slot]:
         owner, _, leaf = slot.name.rpartition(".")
         leaves = next((names for names in _JOINED if leaf in names and self.kind == "nvfp4"), ())
         names = [name for each in leaves if (name := f"{owner}.{each}") in self._unread] or [slot.name]
         return [self._unread.pop(name) for name in names]
-
-    def build(self, backend: str, **arguments: Any) -> PackedLinear:
-        return FP4Linear(**arguments, backend=backend)
 
     def quantization_config(self, packed: Sequence[Slot], dense: Sequence[Slot]) -> dict[str, Any]:
         is_nvfp4, layout = self.kind == "nvfp4", f"{self.kind}-pack-quantized"

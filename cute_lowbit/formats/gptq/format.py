@@ -30,6 +30,7 @@ from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call, resized
 
+_WHOLE_WORDS = 32  # So many zero points fill words, at any bits.
 _SAMPLE_GROUP_SIZE = 128
 _SAMPLE_BITS = {"gptq": 4, "gptq2": 2, "gptq3": 3, "gptq8": 8}
 
@@ -89,6 +90,27 @@ class Gptq(Format):
         tensors |= {"idle_groups": idle, "idle_scales": scales[idle], "idle_zeros": zeros[idle]}
         dtype = None if g_idx is None else g_idx.dtype
         return PackedWeights(cls(n, k, chosen, parsed, storage, len(scales), dtype, is_blank), tensors)
+
+    @classmethod
+    def pack_together(cls, matrices: Sequence[Mapping[str, Any]]) -> list[PackedWeights] | None:
+        """From `pack`'s arguments for matrices of one shape, if they have the same groups.
+
+        They are packed as one, since the time to pack a small matrix is nearly all overhead.
+        """
+        first, count = matrices[0], len(matrices)
+        kinds = [{name: getattr(value, "dtype", value) for name, value in each.items()} for each in matrices]
+        if (n := first["qweight"].shape[1]) % _WHOLE_WORDS or kinds.count(kinds[0]) < count:
+            return None
+        g_idx = first.get("g_idx")
+        if g_idx is not None and (torch.stack([each["g_idx"] for each in matrices]) != g_idx).any():
+            return None
+        names = [name for name in ("qweight", "qzeros", "scales", "bias") if first.get(name) is not None]
+        joined = {name: torch.cat([each[name] for each in matrices], -1) for name in names}
+        whole, held = cls.pack(**{**first, **joined})
+        axes = {"weights": 0, "bias": 0, "idle_scales": 1, "idle_zeros": 1}
+        cut = {name: held[name].chunk(count, axis) for name, axis in axes.items() if held[name] is not None}
+        parts = ({**held, **{name: pieces[index] for name, pieces in cut.items()}} for index in range(count))
+        return [PackedWeights(replace(whole, n=n), tensors) for tensors in parts]
 
     @classmethod
     def sample(cls, name: str, n: int, k: int, device: Any) -> PackedWeights:
