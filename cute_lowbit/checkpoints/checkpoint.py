@@ -192,11 +192,12 @@ class Checkpoint:
         for slot in self.slots:
             slot.device = device
         for each in tqdm([*self.linear_slots, *self.mixtures], desc="Repacking layers", disable=None):
-            if isinstance(each, Slot):
-                layer: torch.nn.Module = building.layer(self.method, each, backend)
-            else:
-                layer = self._build_experts(each, backend)
-            yield each.name, layer.to(self.config.dtype)
+            yield each.name, self._build(each, backend).to(self.config.dtype)
+
+    def _build(self, each: Slot | mixtures.ExpertSlots, backend: str) -> torch.nn.Module:
+        if isinstance(each, Slot):
+            return building.layer(self.method, each, backend)
+        return self._build_experts(each, backend)
 
     def _build_experts(self, mixture: mixtures.ExpertSlots, backend: str) -> Experts:
         roles = [self._build_many(slots, backend) for slots in zip(*mixture.experts, strict=True)]
