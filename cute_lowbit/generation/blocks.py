@@ -1,4 +1,4 @@
-"""Llama's block and its relatives, as five launches: qkv, attention, output, gate and up, and down.
+"""Llama's block and its relatives, as five parts: qkv, attention, output, gate and up, and down.
 
 Each part is made from transformers' modules, and reads their weights in place. It raises `Unfusable` if they
 are not exactly those whose arithmetic it repeats.
@@ -18,12 +18,14 @@ from cute_lowbit.layers.fused import Projection
 from cute_lowbit.layers.sharding import SpanningNorm
 from cute_lowbit.ops.attention import Traits, attend
 from cute_lowbit.ops.attention_prompt import attend_to_prompt
+from cute_lowbit.ops.gather import gather
+from cute_lowbit.ops.rotary import rotate
 from cute_lowbit.ops.router import route
 from cute_lowbit.ops.rowwise import rowwise
 from cute_lowbit.ops.steps import Gate, Norm
 from cute_lowbit.runtime.plan import Choice, Plan, buffer, every_plan
 
-_GATES = {
+GATES = {
     activations.SiLUActivation: "silu",
     torch.nn.SiLU: "silu",
     activations.ReLUSquaredActivation: "relu2",
@@ -151,7 +153,7 @@ class Attention:
         if len({each.eps for each in norms}) > 1:
             raise Unfusable
         has_one_window = config.model_type in ("mistral", "mixtral", "phi3")
-        order = self.output.projection.take_order()
+        self._order = order = self.output.projection.take_order()
         q_gain, k_gain = map(gains, norms) if norms else (None, None)
         self._traits = Traits(
             config.sliding_window if has_one_window else getattr(module, "sliding_window", None),
@@ -172,33 +174,39 @@ class Attention:
         self, x: Tensor, cache: Tensor, table: tuple[Tensor, Tensor], position: Tensor | None, starts: Any
     ) -> Tensor:
         """Without a `position` it takes a prompt."""
-        arguments = (self.qkv(x).unflatten(-1, (-1, self._width)), cache, *table, self._scale)
-        traits: Any = self._traits
-        if position is None:
-            return self.output(attend_to_prompt(*arguments, 0, starts, *traits), x)
-        # The cache is settled, since a step starts with PyTorch's look-up of the embedding.
-        return self.output(attend(self._backend, *arguments, position, starts, *traits, True), x)
+        qkv, backend, traits = self.qkv(x).unflatten(-1, (-1, self._width)), self._backend, self._traits
+        if position is not None:
+            # The cache is settled, since a step starts with PyTorch's look-up of the embedding.
+            return self.output(
+                attend(backend, qkv, cache, *table, self._scale, position, starts, *traits, True), x
+            )
+        q = rotate(backend, qkv, cache, *table, starts, traits.q_gain, traits.k_gain, traits.eps)
+        out = attend_to_prompt(q, cache, self._scale, starts, traits.window, traits.sinks)
+        return self.output(gather(backend, out, self._order.x_map) if self._order else out, x)
 
     def plans(self, choice: Choice, dtype: torch.dtype) -> Iterator[Plan]:
         yield from self.qkv.plans(choice, dtype)
         yield from self.output.plans(choice, dtype)
 
-    def step_plan(self, choice: Choice, batch: int, dtype: torch.dtype, rotated: int) -> Plan:
-        capacity = 256  # No kernel depends on it.
+    def own_plan(self, choice: Choice, batch: int, dtype: torch.dtype, rotated: int) -> Plan:
+        """Of the kernels between its projections, for a step and for a prompt."""
+        capacity, traits = 256, Traits(*on_meta(*self._traits))  # No kernel depends on the first.
         qkv = buffer(batch, 1, self._key_heads * (self._group + 2), self._width, dtype=dtype)
         cache = buffer(*self.cache_shape(batch, capacity), dtype=dtype)
         table = [buffer(capacity, rotated, dtype=dtype) for _ in range(2)]
-        where = buffer(1, dtype=torch.int64), buffer(batch, dtype=torch.int32)
-        return attend.plan(choice, qkv, cache, *table, self._scale, *where, *on_meta(*self._traits), True)
+        position, starts = buffer(1, dtype=torch.int64), buffer(batch, dtype=torch.int32)
+        plan = rotate.plan(choice, qkv, cache, *table, starts, traits.q_gain, traits.k_gain, traits.eps)
+        plan += attend.plan(choice, qkv, cache, *table, self._scale, position, starts, *traits, True)
+        return plan + gather.plan(choice, plan.result, *on_meta(self._order.x_map)) if self._order else plan
 
 
 class Mlp:
     def __init__(self, family: Family, module: Any, norm: Norm, after: Any) -> None:
         layers = family.linears(family.own(module, "MLP"), "gate_up_proj", "gate_proj", "up_proj")
         activation = module.act_fn if hasattr(module, "act_fn") else module.activation_fn
-        if type(activation) not in _GATES:
+        if type(activation) not in GATES:
             raise Unfusable
-        self.gate_and_up = Projection(layers, norm, Gate(_GATES[type(activation)]))
+        self.gate_and_up = Projection(layers, norm, Gate(GATES[type(activation)]))
         self.down = _Return(family, module.down_proj, getattr(module, "ffn_sub_norm", None), after)
         self.gate_and_up.feed(self.down.projection)
 

@@ -121,7 +121,7 @@ class Decoder:
             yield from block.attention.plans(choice, dtype)
             yield from block.mlp.plans(choice, dtype)
             rotated = tables[block.attention.rotation][0].shape[1]
-            yield from every_plan(partial(block.attention.step_plan, dtype=dtype, rotated=rotated), others)
+            yield from every_plan(partial(block.attention.own_plan, dtype=dtype, rotated=rotated), others)
         yield likeliest.plan(others, buffer(1, 1, dtype=torch.float32), True)
         if self._other_head:
             yield from self._other_head.plans(choice, dtype)

@@ -9,7 +9,7 @@ import torch
 from cute_lowbit.gemm.arguments import Matrix, Order, Scales
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.gemm.spec import UNIT_ROWS
-from cute_lowbit.layers.format import PackedWeights, from_key, joined_biases
+from cute_lowbit.layers.format import PackedWeights, feature_scales, from_key, joined_biases
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.ops import rowwise
 from cute_lowbit.ops.steps import Gate, Norm, Source
@@ -157,9 +157,7 @@ def _adjoining(parts: list[torch.Tensor]) -> torch.Tensor | None:
 
 def _feature_scales(matrix: Matrix) -> torch.Tensor:
     assert matrix.scales is not None
-    _, scales, width, edges = matrix.scales
-    features = torch.arange(matrix.n, device=scales.device)
-    return scales.flatten().float()[features // width + sum(features >= edge for edge in edges)]
+    return feature_scales(matrix.scales.features, matrix.n, matrix.scales.width, matrix.scales.edges)
 
 
 def _side_by_side(*outputs: torch.Tensor) -> torch.Tensor:

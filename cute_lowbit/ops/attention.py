@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cute_lowbit.ops import rotary
 from cute_lowbit.ops.attention_config import Arguments, Heads, Tile, tile_for
-from cute_lowbit.ops.attention_prompt import is_seen, placed, prepare
+from cute_lowbit.ops.attention_prompt import is_seen
 from cute_lowbit.runtime import checks, settings
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call, launch
@@ -47,18 +48,17 @@ def _reference(
     *given: Any,
 ) -> Tensor:
     traits, key_heads = Traits(*given), cache.shape[1] // 2
-    rows = position if starts is None else (position - starts[:, None]).clamp(min=0)
-    prepare(qkv, key_heads, cos[rows], sin[rows], (traits.q_gain, traits.k_gain), traits.eps)
-    cache.index_copy_(2, position, qkv[:, :, -2 * key_heads :].transpose(1, 2))
+    q = rotary.into_cache(qkv, cache, cos, sin, position, starts, traits.q_gain, traits.k_gain, traits.eps)
     # The queries of one key head pass for its tokens, so the cache needs no repeating.
-    q = qkv[:, 0, : -2 * key_heads].unflatten(1, (key_heads, -1))
+    q = q[:, 0].unflatten(1, (key_heads, -1))
     unseen = ~is_seen(position, torch.arange(cache.shape[2], device=qkv.device), starts, traits.window)
     k, v = cache.float().masked_fill(unseen.mT, 0).chunk(2, dim=1)
     scores = (scale * q.float() @ k.mT).masked_fill(unseen, -math.inf)
     total = scores.logsumexp(dim=-1, keepdim=True)
     if traits.sinks is not None:
         total = total.logaddexp(traits.sinks.float().view(key_heads, -1, 1))
-    return placed(((scores - total).exp() @ v).to(qkv.dtype).view(len(q), 1, -1), traits.places)
+    out = ((scores - total).exp() @ v).to(qkv.dtype).view(len(q), 1, -1)
+    return out if traits.places is None else torch.empty_like(out).index_copy_(-1, traits.places.long(), out)
 
 
 @operation(writes=["cache"])
@@ -87,7 +87,12 @@ def attend(
     batch, key_heads, capacity, width = len(cache), cache.shape[1] // 2, *cache.shape[2:]
     query_heads, device = qkv.shape[2] - 2 * key_heads, choice.for_kernels
     traits = Traits(window, sinks, q_gain, k_gain, eps, places)
-    _check(qkv, cache, cos, sin, position, starts, traits)
+    rotary.check(qkv, cache, cos, sin, starts, q_gain, k_gain, tokens=1)
+    if window is not None:
+        checks.integer("window", window, 1)
+    checks.exactly("position", position, [torch.int64], 1)
+    checks.exactly("sinks", sinks, [qkv.dtype, torch.float32], query_heads)
+    checks.exactly("places", places, [torch.int32], query_heads * width)
     out = qkv.new_empty((batch, 1, query_heads * width))
     # An MMA has eight columns. A larger group takes several blocks, which share their reads in L2.
     group = max(size for size in range(1, 9) if query_heads // key_heads % size == 0)
@@ -107,33 +112,3 @@ def attend(
     arguments = Arguments(*tensors, *sizes, scale * math.log2(math.e), eps, settled, settings.switches.pdl)
     recipe = Recipe(f"{__name__}_kernel.DecodeAttention", (heads, tile.warps, tile.slots))
     return launch(recipe, arguments, out)
-
-
-def _check(
-    qkv: Buffer,
-    cache: Buffer,
-    cos: Buffer,
-    sin: Buffer,
-    position: Buffer,
-    starts: Buffer | None,
-    traits: Traits,
-) -> None:
-    """The kernel sees only addresses."""
-    batch, cached_heads, capacity, width = cache.shape
-    heads, own, floats = qkv.shape[2] - cached_heads, [qkv.dtype], [qkv.dtype, torch.float32]
-    if cached_heads % 2 or heads <= 0 or 2 * heads % cached_heads:
-        raise ValueError(f"qkv has {qkv.shape[2]} heads, which does not suit a cache of {cached_heads}")
-    if (traits.q_gain is None) != (traits.k_gain is None):
-        raise ValueError("only one of q_gain and k_gain is given; wanted both or neither")
-    if traits.window is not None:
-        checks.integer("window", traits.window, 1)
-    table = (max(capacity, len(cos)), min(width, cos.shape[-1]))
-    checks.exactly("qkv", qkv, [cache.dtype], batch, 1, heads + cached_heads, width)
-    checks.exactly("cos", cos, own, *table)
-    checks.exactly("sin", sin, own, *table)
-    checks.exactly("position", position, [torch.int64], 1)
-    checks.exactly("starts", starts, [torch.int32], batch)
-    checks.exactly("sinks", traits.sinks, floats, heads)
-    checks.exactly("q_gain", traits.q_gain, floats, width)
-    checks.exactly("k_gain", traits.k_gain, floats if traits.q_gain is None else [traits.q_gain.dtype], width)
-    checks.exactly("places", traits.places, [torch.int32], heads * width)

@@ -17,11 +17,11 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64
 
 from cute_lowbit.device import dtypes, pdl, ptx
-from cute_lowbit.device.dtypes import PIECE_BYTES, PIECE_VALUES
+from cute_lowbit.device.dtypes import PIECE_BYTES
 from cute_lowbit.device.memory import read_floats, shared_base
-from cute_lowbit.device.reduce import sum_over_lanes
 from cute_lowbit.device.tickets import Ticket
 from cute_lowbit.ops.attention_config import STEP, Arguments, Heads
+from cute_lowbit.ops.rotary_kernel import Piece, Rotation
 from cute_lowbit.runtime.hardware import WARP, ceil_div
 
 # Finite, so that a warp that has seen no position weighs 0 rather than NaN.
@@ -49,19 +49,6 @@ class _Work(NamedTuple):
     """The places of its key and value among the new token's heads."""
 
 
-class _Piece(NamedTuple):
-    """Eight values of a new head, which become `own * cos + partner * sin`. Those include the norm's gain."""
-
-    index: Int32
-    """Among the block's queries, key and value."""
-    column: Int32
-    partner: Int32
-    exists: Boolean
-    turns: Boolean
-    cos: list[Float32]
-    sin: list[Float32]
-
-
 class _Quad(NamedTuple):
     """Four columns of the result."""
 
@@ -81,8 +68,7 @@ class DecodeAttention:
     def __init__(self, heads: Heads, warps: int, slots: int) -> None:
         self.heads, self.dtype, self.warps, self.slots = heads, dtypes.OF[heads.dtype], warps, slots
         self.threads, self.head_bytes, self.slot_bytes = WARP * warps, 2 * heads.width, STEP * heads.pitch
-        self.team = 1 << (heads.width // PIECE_VALUES - 1).bit_length()
-        """The lanes that prepare one head."""
+        self.rotation = Rotation(heads)
 
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
@@ -168,60 +154,26 @@ class DecodeAttention:
 
     # The new token
 
-    def _pieces(self, arguments: Arguments, work: _Work, thread: Int32) -> list[_Piece]:
-        heads, half, pieces = self.heads, self.heads.rotated // 2, []
-        for first in range(0, (heads.group + 2) * self.team, self.threads):
-            index, member = ptx.divide(first + thread, self.team)
-            column = member * PIECE_VALUES
-            exists = (index < heads.group + 2) & (column < heads.width)
-            turns = (index <= heads.group) & (column < heads.rotated)
-            partner = ptx.select(column < half, column + half, column - half)
-            cos, sin = (
-                read_floats(self.dtype, table, work.angle * heads.rotated + column, PIECE_VALUES, turns)
-                for table in (arguments.cos, arguments.sin)
-            )
-            cos = [ptx.select(turns, each, 1) for each in cos]
-            if heads.gains is not None:
-                vector = Int64(cutlass.select_(index < heads.group, arguments.q_gain, arguments.k_gain))
-                has_gain, dtype = exists & (index <= heads.group), dtypes.OF[heads.gains]
-                own = read_floats(dtype, vector, column, PIECE_VALUES, has_gain)
-                other = read_floats(dtype, vector, partner, PIECE_VALUES, turns)
-                cos = [each * ptx.select(has_gain, gain, 1) for each, gain in zip(cos, own, strict=True)]
-                sin = [each * gain for each, gain in zip(sin, other, strict=True)]
-            pieces.append(_Piece(index, column, partner, exists, turns, cos, sin))
-        return pieces
+    def _pieces(self, arguments: Arguments, work: _Work, thread: Int32) -> list[Piece]:
+        group, firsts = self.heads.group, range(0, (self.heads.group + 2) * self.rotation.team, self.threads)
+        return [self.rotation.piece(arguments, first + thread, group, 1, work.angle) for first in firsts]
 
-    def _prepare(self, arguments: Arguments, work: _Work, pieces: list[_Piece]) -> None:
+    def _prepare(self, arguments: Arguments, work: _Work, pieces: list[Piece]) -> None:
         """Every block prepares its own copy in shared memory, so none reads the new token from the cache."""
         heads, loaded = self.heads, []
-        token = (
-            arguments.qkv
-            + Int64(work.sequence * (arguments.heads + 2 * arguments.key_heads)) * self.head_bytes
-        )
+        earlier_heads = Int64(work.sequence * (arguments.heads + 2 * arguments.key_heads))
         for piece in pieces:
-            key_or_value = ptx.select(piece.index == heads.group, *work.qkv_heads)
-            at = ptx.select(piece.index < heads.group, work.head + piece.index, key_or_value) * heads.width
-            own = read_floats(self.dtype, token, at + piece.column, PIECE_VALUES, piece.exists)
-            loaded.append(
-                (own, read_floats(self.dtype, token, at + piece.partner, PIECE_VALUES, piece.turns))
-            )
-        for piece, (own, partner) in zip(pieces, loaded, strict=True):
-            values = [
-                a * cos + b * sin for a, cos, b, sin in zip(own, piece.cos, partner, piece.sin, strict=True)
-            ]
-            if heads.gains is not None:
-                mean = sum_over_lanes(sum(x * x for x in own), self.team) * (1 / heads.width)
-                factor = ptx.select(piece.index <= heads.group, ptx.rsqrt(mean + arguments.eps), 1)
-                values = [x * factor for x in values]
-            words = dtypes.to_words(self.dtype, values)
+            key_or_value = ptx.select(piece.head == heads.group, *work.qkv_heads)
+            head = ptx.select(piece.head < heads.group, work.head + piece.head, key_or_value)
+            loaded.append(self.rotation.load(piece, arguments.qkv + earlier_heads * self.head_bytes, head))
+        for piece, values in zip(pieces, loaded, strict=True):
+            words = self.rotation.words(arguments, piece, *values)
             ptx.store(
-                "shared", shared_base() + piece.index * heads.pitch + 2 * piece.column, words, piece.exists
+                "shared", shared_base() + piece.head * heads.pitch + 2 * piece.column, words, piece.exists
             )
-            cached = Int64(cutlass.select_(piece.index == heads.group, *work.cached))
+            cached = Int64(cutlass.select_(piece.head == heads.group, *work.cached))
             target = cached + Int64(work.newest) * self.head_bytes + Int64(2 * piece.column)
-            ptx.store(
-                "global", target, words, work.writes_cache & piece.exists & (piece.index >= heads.group)
-            )
+            ptx.store("global", target, words, work.writes_cache & piece.exists & (piece.head >= heads.group))
 
     # The cache
 

@@ -10,20 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 # Not cuDNN's, which plans anew at each length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _choosing_backends = threading.Lock()  # The choice is the whole process's.
+_WIDEST_FLASH_HEAD = 256
 _MASKED_QUERIES = 1024
 """A mask covers only so many, which keeps its size linear in the length."""
-
-
-def prepare(
-    qkv: Tensor, key_heads: int, cos: Tensor, sin: Tensor, gains: tuple[Tensor | None, ...], eps: float
-) -> None:
-    """Normalise and rotate the queries and keys in place. `cos` and `sin` have a row for each token."""
-    for heads, gain in zip(qkv.tensor_split((-2 * key_heads, -key_heads), dim=2), gains, strict=False):
-        if gain is not None:
-            heads.copy_(functional.rms_norm(heads, gain.shape, None, eps) * gain)
-    turned = qkv[:, :, :-key_heads, : cos.shape[-1]]
-    swapped = turned.roll(cos.shape[-1] // 2, dims=-1)
-    turned.mul_(cos.unsqueeze(-2)).addcmul_(swapped, sin.unsqueeze(-2))
 
 
 def is_seen(queries: Tensor, keys: Tensor, starts: Tensor | None, window: int | None) -> Tensor:
@@ -33,43 +22,25 @@ def is_seen(queries: Tensor, keys: Tensor, starts: Tensor | None, window: int | 
     return seen[None, None] if starts is None else seen & ((keys >= starts.view(-1, 1, 1, 1)) | (back == 0))
 
 
-def placed(out: Tensor, places: Tensor | None) -> Tensor:
-    return out if places is None else torch.empty_like(out).index_copy_(-1, places.long(), out)
-
-
 def attend_to_prompt(
-    qkv: Tensor,
-    cache: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    scale: float,
-    first: int = 0,
-    starts: Tensor | None = None,
-    window: int | None = None,
-    sinks: Tensor | None = None,
-    q_gain: Tensor | None = None,
-    k_gain: Tensor | None = None,
-    eps: float = 0.0,
-    places: Tensor | None = None,
+    q: Tensor, cache: Tensor, scale: float, starts: Tensor | None, window: int | None, sinks: Tensor | None
 ) -> Tensor:
-    """The tokens take the cache's slots from `first` on, and see those before them."""
-    width, key_heads, end = qkv.shape[3], cache.shape[1] // 2, first + qkv.shape[1]
-    slots = torch.arange(end, device=qkv.device)
-    rows = slice(first, end) if starts is None else (slots[first:] - starts[:, None]).clamp(min=0)
-    prepare(qkv, key_heads, cos[rows], sin[rows], (q_gain, k_gain), eps)
-    q, new = qkv.transpose(1, 2).tensor_split([-2 * key_heads], dim=1)
-    cache[:, :, first:end] = new
-    # The backend that takes masks takes no grouped queries.
-    kv = cache[:, :, :end].repeat_interleave(q.shape[1] // key_heads, dim=1)
+    """`q` and the cache's first slots are as `rotary.rotate` leaves them."""
+    (_, tokens, heads, width), q = q.shape, q.transpose(1, 2)
+    kv, needs_mask = cache[:, :, :tokens], starts is not None or tokens > (window or tokens)
+    # Only the flash backend takes grouped queries. It takes no masks, no fp32 and no wider heads.
+    if needs_mask or sinks is not None or q.itemsize > 2 or width > _WIDEST_FLASH_HEAD:
+        kv = kv.repeat_interleave(2 * heads // kv.shape[1], dim=1)
     if sinks is not None:
         q, kv = _with_sinks(q, kv, sinks.float() / scale)
     with _choosing_backends, sdpa_kernel(_BACKENDS):
-        if first == 0 and starts is None and end <= (window or end):
-            out = _causal(q, kv, scale)
-        else:
-            pieces = zip(q.split(_MASKED_QUERIES, dim=2), range(first, end, _MASKED_QUERIES), strict=True)
+        if needs_mask:
+            slots = torch.arange(tokens, device=q.device)
+            pieces = zip(q.split(_MASKED_QUERIES, dim=2), range(0, tokens, _MASKED_QUERIES), strict=True)
             out = torch.cat([_masked(each, at, kv, scale, slots, starts, window) for each, at in pieces], 2)
-    return placed(out[..., :width].transpose(1, 2).flatten(2), places)
+        else:
+            out = _causal(q, kv, scale)
+    return out[..., :width].transpose(1, 2).flatten(2)
 
 
 def _with_sinks(q: Tensor, kv: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +56,9 @@ def _causal(q: Tensor, kv: Tensor, scale: float) -> Tensor:
     sinks = kv.shape[2] - q.shape[2]
     q = functional.pad(q, (0, 0, sinks, 0)) if sinks else q
     k, v = kv.chunk(2, dim=1)
-    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)[:, :, sinks:]
+    is_grouped = k.shape[1] < q.shape[1]
+    out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=is_grouped)
+    return out[:, :, sinks:]
 
 
 def _masked(

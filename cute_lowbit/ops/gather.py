@@ -1,4 +1,4 @@
-"""Putting 16-bit activations in the order of the weights' columns."""
+"""Putting activations in the order of the weights' columns."""
 
 from typing import NamedTuple
 
@@ -46,7 +46,7 @@ def gather(choice: Choice, x: Buffer, x_map: Buffer) -> Plan:
     """`x[..., x_map]`, with zero for an entry of -1. For kernels, both widths are multiples of 8."""
     device, k, width = choice.for_kernels, x.shape[-1], len(x_map)
     out = x.new_empty((*x.shape[:-1], width))
-    if device is None:
+    if device is None or x.itemsize != 2:
         return call(reference, (x, x_map), out)
     m, pdl = x.numel() // k, settings.switches.pdl
     common, rings_per_sm = (x, x_map, out, m, k, width), device.shared_bytes // (_STAGES * (2 * k + 16))

@@ -12,10 +12,12 @@ from cute_lowbit.ops import attention_prompt
 from cute_lowbit.ops.attention import Traits, attend
 from cute_lowbit.ops.attention_config import Tile
 from cute_lowbit.ops.attention_prompt import attend_to_prompt
+from cute_lowbit.ops.gather import gather
+from cute_lowbit.ops.rotary import rotate
 from cute_lowbit.sim.simulation import SCHEDULES
 from tests.ops.common import assert_near, by_kernel, on_three_generations, run
 from tests.support.compare import assert_same_bits
-from tests.support.machines import ONE_OF_EACH, Machine, gpu_only, on, sampled
+from tests.support.machines import ONE_OF_EACH, Machine, crossed, gpu_only, on, sampled
 
 SCALE, EPS = 0.2, 0.05
 
@@ -80,28 +82,37 @@ def moved(machine, *given):
     return [machine.put(each.clone()) if torch.is_tensor(each) else each for each in given]
 
 
-@on([each for each in ONE_OF_EACH if each.values[0].target != "sm_90a"])
+def prompt(qkv, cache, cos, sin, scale, starts, *given):
+    traits = Traits(*given)
+    q = rotate("auto", qkv, cache, cos, sin, starts, traits.q_gain, traits.k_gain, traits.eps)
+    out = attend_to_prompt(q, cache, scale, starts, traits.window, traits.sinks)
+    return out if traits.places is None else gather("auto", out, traits.places.argsort().int())
+
+
+PROMPTS = {
+    "plain": Case(),
+    "window": Case(torch.float16, 96, 3, 3, rotated=72, window=5, permutes=True),
+    "fp32": Case(torch.float32, starts=(0, 9, 3), vectors=torch.float32),
+    "sinks": Case(torch.float16, vectors=torch.float16),
+    "all": Case(torch.float32, starts=(2, 0), window=4, vectors=torch.float32, permutes=True),
+    "padded": Case(width=80, heads=6, key_heads=3, starts=(7, 0), rotated=32, vectors=torch.float32),
+}
+
+
 @pytest.mark.parametrize(
-    "case",
-    [
-        Case(),
-        Case(torch.float16, 96, 3, 3, rotated=72, window=5, permutes=True),
-        Case(torch.float32, starts=(0, 9, 3), vectors=torch.float32),
-        Case(torch.float16, vectors=torch.float16),
-        Case(torch.float32, starts=(2, 0), window=4, vectors=torch.float32, permutes=True),
-    ],
+    ("machine", "name"),
+    crossed(ONE_OF_EACH, [(name,) for name in PROMPTS], keep=[("sm_90a", "padded"), ("sm_90a", "all")]),
 )
-@pytest.mark.parametrize("pieces", [(20,), (11, 9)])
-def test_prompt_then_one_token(machine, case, pieces, monkeypatch):
+def test_prompt_then_one_token(machine, name, monkeypatch):
     monkeypatch.setattr(attention_prompt, "_MASKED_QUERIES", 6)
-    layer = Layer(case, 22)
+    layer = Layer(case := PROMPTS[name], 22)
     qkv, traits = layer.random(21), moved(machine, layer.starts, *layer.traits)
     cache = torch.full((len(qkv), 2 * case.key_heads, 22, case.width), math.nan, dtype=case.dtype)
-    exact, common, got = cache.double(), moved(machine, cache, *layer.tables, SCALE), []
-    for piece in machine.put(qkv[:, :20].clone()).split(pieces, dim=1):
-        got.append(attend_to_prompt(piece, *common, sum(each.shape[1] for each in got), *traits))
-    last, position = moved(machine, qkv[:, 20:], torch.tensor([20]))
-    got = torch.cat([*got, attend("auto", last, *common, position, *traits)], dim=1)
+    exact, common = cache.double(), moved(machine, cache, *layer.tables, SCALE)
+    first, last, position = moved(machine, qkv[:, :20], qkv[:, 20:], torch.tensor([20]))
+    with machine.running():
+        got = prompt(first, *common, *traits)
+    got = torch.cat([got, attend("auto", last, *common, position, *traits)], dim=1)
     assert got.isfinite().all()
     for row, start in enumerate(case.starts):
         want = [layer.answer(qkv[row, slot], exact[row], slot, start) for slot in range(start, 21)]
@@ -246,9 +257,9 @@ def test_one_graph_serves_a_growing_text(back_to_back):
 def test_a_long_prompt_takes_little_memory(case):
     """A byte for each pair of tokens would be a gibibyte."""
     layer = Layer(case, tokens := 2**15)
-    given = (layer.random(tokens), torch.zeros(1, 4, tokens, 64, dtype=case.dtype), *layer.tables, SCALE, 0)
+    given = (layer.random(tokens), torch.zeros(1, 4, tokens, 64, dtype=case.dtype), *layer.tables, SCALE)
     given = moved(Machine("cuda", "auto"), *given, layer.starts, *layer.traits)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    assert attend_to_prompt(*given).isfinite().all()
+    assert prompt(*given).isfinite().all()
     assert torch.cuda.max_memory_allocated() - before < 2**29

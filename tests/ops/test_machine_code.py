@@ -7,6 +7,7 @@ import torch
 
 from cute_lowbit.ops.attention import attend
 from cute_lowbit.ops.head import head, likeliest
+from cute_lowbit.ops.rotary import rotate
 from cute_lowbit.ops.router import route
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice, buffer
@@ -25,6 +26,13 @@ def attention(choice, width, group, rotated=None, gains=None, sinks=False):
     return attend.plan(choice, *tensors, 1.0, like(1, dtype=torch.int64), None, *traits)
 
 
+def prompt(choice, width):
+    table, gain = like(4096, width), like(width, dtype=torch.float32)
+    return rotate.plan(
+        choice, like(1, 9, 3, width), like(1, 2, 4096, width), table, table, None, gain, gain, 1.0
+    )
+
+
 def dense_head(choice, m):
     return head.plan(choice, like(m, 4096), like(128256, 4096), like(4096, dtype=torch.float32), 1.0)
 
@@ -40,6 +48,7 @@ KERNELS = {
     "gemma3": (lambda choice: attention(choice, 256, 2, gains=torch.float32), 48, 9),
     "phi3": (lambda choice: attention(choice, 96, 1), 24, 5),
     "gpt-oss": (lambda choice: attention(choice, 64, 8, sinks=True), 24, 6),
+    "rotation": (lambda choice: prompt(choice, 256), 0, 0),
     **{f"head-{m}": (lambda choice, m=m: dense_head(choice, m), 16, 0) for m in (1, 16, 32, 64)},
     "likeliest": (lambda choice: likeliest.plan(choice, like(1, 128256)), 0, 0),
     "router-qwen3": (lambda choice: router(choice, 1, 2048, 128), 0, 10),
@@ -69,6 +78,6 @@ def test_nothing_spills(name, target):
 def test_no_load_crosses_the_wait(name):
     """One that sank below it would cost a trip to memory, and one that rose would read a stale input."""
     listing = sass.listing(recipe_of(name, "sm_90a"), "sm_90a")
-    early = listing[: listing.index("BAR.SYNC")].rpartition("ACQBULK")[0]
+    early = listing.partition("BAR.SYNC")[0].rpartition("ACQBULK")[0]
     assert (len(re.findall(r"\bLDGSTS\.", early)), len(re.findall(r"\bLDG\.", early))) == KERNELS[name][1:]
     assert not re.search(r"\b(STG|ATOMG)\.", early)
