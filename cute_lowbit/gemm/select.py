@@ -4,6 +4,7 @@ The cost model ranks all candidates. Those that it can't do without, at some M, 
 every M is served from that. So a warm-up knows all the kernels that a layer can come to.
 """
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -29,7 +30,8 @@ BASELINE = "mma"
 """It runs everywhere."""
 
 _TOKEN_STEP = 16
-_SAMPLED_M = (1, 8, *(_TOKEN_STEP * i for i in (*range(1, 16), *(round(16 * 1.15**i) for i in range(26)))))
+# Closer than the 10% of M over which one tile may be alone in filling its last wave.
+_SAMPLED_M = (1, 8, *(_TOKEN_STEP * i for i in (*range(1, 16), *(round(16 * 1.07**i) for i in range(53)))))
 # A tile that gains less than this at every M is not worth compiling.
 _LEAST_GAIN = 1.02
 
@@ -120,9 +122,13 @@ def _for_groups(
 def _modelled_menu(device: Device, backend: str, spec: GemmSpec, switches: settings.Switches) -> tuple:
     """Those for fewer tokens first."""
     tiles, good_enough = candidates(device, backend, spec), []
+    floors = dict.fromkeys(tiles, 0.0)  # More tokens cost no less, which spares asking most tiles.
     for m in _SAMPLED_M:
-        costs = {tile: _cost(device, spec, m)(tile) for tile in _comparable(tiles, m)}
-        limit = _LEAST_GAIN * min(costs.values())
+        costs, limit = {}, math.inf
+        for tile in sorted(_comparable(tiles, m), key=floors.__getitem__):
+            if floors[tile] <= limit:
+                floors[tile] = costs[tile] = _cost(device, spec, m)(tile)
+                limit = min(limit, _LEAST_GAIN * costs[tile])
         good_enough.append({tile: cost / limit for tile, cost in costs.items() if cost <= limit})
     # The tile that serves the most of the M still left, again and again.
     chosen, left = set(), good_enough
