@@ -58,22 +58,20 @@ class Kind(NamedTuple):
 
 
 class BlockTile(NamedTuple):
-    """A lane holds `pieces` of `vector` values side by side, spread evenly over a block of 128."""
-
     vector: int
-    pieces: int
+    """The values that a lane holds, side by side."""
     threads: int
 
     @property
     def lanes(self) -> int:
         """That share a block."""
-        return BLOCK // (self.vector * self.pieces)
+        return BLOCK // self.vector
 
 
-NARROW = BlockTile(4, 1, 128)
+NARROW = BlockTile(4, 128)
 """For few tokens: the fewest instructions from a load to its store."""
-WIDE = BlockTile(8, 4, 128)
-"""For many: two shuffles for a value in place of five, and 16 bytes in every load and store."""
+WIDE = BlockTile(8, 256)
+"""For many. More values to a lane would save shuffles, but an H100 is slower with so few warps."""
 
 
 class Part(NamedTuple):

@@ -64,21 +64,16 @@ class _Place(NamedTuple):
     padded: Int64
     column: Int32
     """In the plain rows."""
-    inside: list[Boolean]
-    """Whether each of its pieces is more than padding."""
+    inside: Boolean
+    """Whether its values are more than padding."""
 
 
 class BlockHadamard:
     def __init__(self, kind: Kind, tile: BlockTile) -> None:
         self.kind, self.tile = kind, tile
         self.transform = LaneTransform(tile, kind.dtype, kind.scales)
-        self.starts = range(0, BLOCK, BLOCK // tile.pieces)
         self.per_group = tile.threads // tile.lanes
-        # The lane's words on the padded side, in as few vectors as their places allow.
-        places = [start + offset for start in self.starts for offset in range(0, tile.vector, 2)]
-        self.places = [*map(interleaved, places)] if kind.interleaves else places
-        self.run = next(size for size in (8, 4, 2) if size - 2 in self.places)
-        self.runs = [place for place in self.places if place % self.run == 0]
+        self.interleaved_places = [2 * interleaved(pair) for pair in range(0, tile.vector, 2)]
         routes = dsl_types(RouteArguments) if kind.is_routed else ()
         self.layout = dsl_types(Arguments)._replace(parts=(dsl_types(Part),) * kind.parts, routes=routes)
 
@@ -129,15 +124,15 @@ class BlockHadamard:
             read_gain(part.gain + Int64(4 * expert), kind.inbound),
         )
         place = Int64(row) * width + Int64(block * BLOCK + (interleaved(own) if kind.interleaves else own))
-        inside = [column + start < part.width for start in self.starts]
-        return _Place(scaling, part.padded + 2 * place, part.first_column + column, inside)
+        return _Place(scaling, part.padded + 2 * place, part.first_column + column, column < part.width)
 
     def _go_in(self, arguments: Arguments, place: _Place, first: Int64, lane: Int32, is_wanted: Any) -> None:
         words = self._read(self.kind.dtype, arguments.plain, first, place.inside)
-        at = dict(zip(self.places, self.transform.inbound(words, place.scaling, lane), strict=True))
-        for start in self.runs:
-            run = [at[start + offset] for offset in range(0, self.run, 2)]
-            ptx.store("global", place.padded + 2 * start, run, is_wanted)
+        words = self.transform.inbound(words, place.scaling, lane)
+        if not self.kind.interleaves:
+            return ptx.store("global", place.padded, words, is_wanted)
+        for offset, word in zip(self.interleaved_places, words, strict=True):
+            ptx.store("global", place.padded + offset, [word], is_wanted)
 
     def _go_out(
         self, arguments: Arguments, places: list[_Place], first: Int64, lane: Int32, is_wanted: Any
@@ -149,23 +144,16 @@ class BlockHadamard:
             self.transform.outbound(s, p.scaling, lane, kind.bias) for s, p in zip(sums, places, strict=True)
         ]
         words = gated(kind.gate, dtype, *outs) if kind.gate else outs[0]
-        words, count = added(dtype, words, residual) if kind.adds else words, self.tile.vector // 2
-        for piece, start in enumerate(self.starts):
-            own = words[piece * count : (piece + 1) * count]
-            ptx.store("global", arguments.plain + 2 * first + 2 * start, own, is_wanted & inside[piece])
+        words = added(dtype, words, residual) if kind.adds else words
+        ptx.store("global", arguments.plain + 2 * first, words, is_wanted & inside)
 
     def _read(self, dtype: torch.dtype, base: Int64, first: Int64, when: Any = None) -> list[Int32]:
-        """The words of a lane's pieces, with zeros for any that `when` rules out."""
-        address, size = base + first * dtype.itemsize, self.tile.vector * dtype.itemsize
-        return [
-            word
-            for piece, start in enumerate(self.starts)
-            for word in memory.read("global", address + start * dtype.itemsize, size, when and when[piece])
-        ]
+        return memory.read("global", base + first * dtype.itemsize, self.tile.vector * dtype.itemsize, when)
 
     def _read_padded(self, address: Int64) -> list[Int32]:
-        runs = {start: ptx.load("global", address + 2 * start, self.run // 2) for start in self.runs}
-        return [runs[place - place % self.run][place % self.run // 2] for place in self.places]
+        if not self.kind.interleaves:
+            return ptx.load("global", address, self.tile.vector // 2)
+        return [ptx.load("global", address + offset)[0] for offset in self.interleaved_places]
 
 
 def _part_of(parts: Sequence[Part], block: Int32) -> Part:

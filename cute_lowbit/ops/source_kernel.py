@@ -39,7 +39,7 @@ class RowSource:
         self.kind, self.threads, self.count = kind, threads, count
         self.dtype = dtypes.OF[kind.dtype]
         self.quantiser = Quantiser(kind.dtype, kind.quantiser) if kind.quantiser else None
-        self.transform = LaneTransform(BlockTile(PIECE_VALUES, 1, threads), kind.dtype, torch.float16)
+        self.transform = LaneTransform(BlockTile(PIECE_VALUES, threads), kind.dtype, torch.float16)
 
     def prefetch(self, source: SourceArguments, thread: Int32, width: Int32, part: Int32 | int = 0) -> Share:
         starts = [((part * self.count + i) * self.threads + thread) * PIECE_VALUES for i in range(self.count)]
