@@ -7,6 +7,7 @@ import torch
 
 from cute_lowbit.gemm.fusion import Fusion, GroupArguments, StepArguments, Steps
 from cute_lowbit.gemm.spec import UNIT_ROWS, Encoding, Problem, pack_dtypes
+from cute_lowbit.ops.hadamard_blocks import Side
 from cute_lowbit.ops.steps import Gate, Source
 from cute_lowbit.runtime.plan import Buffer, buffer
 
@@ -105,8 +106,9 @@ class Operands(NamedTuple):
     """Of the output's features."""
     groups: Sorted | Routed | None = None
     """The weights, bias and feature scales then hold each expert's rows in turn."""
-    transforms: bool = False
-    """As in `Fusion`. Only for a product that `takes_transform`."""
+    transform: Side | None = None
+    """Of the sums, as `hadamard_blocks.outbound` does it, with no gate or order. A kernel that takes it in
+    uses `scales` and `bias` instead, which have to come to the same."""
 
     @property
     def m(self) -> int:
@@ -139,7 +141,7 @@ class Operands(NamedTuple):
             self.source.kind(self.x.dtype) if self.source else None,
             steps if self.has_steps else None,
             self.groups.scheduler if self.groups else None,
-            self.transforms,
+            self.transform is not None,
         )
 
     def problem(self) -> Problem:

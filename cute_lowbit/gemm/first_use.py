@@ -6,7 +6,7 @@ Each kind of kernel is trusted on a device once a small product there has agreed
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from cute_lowbit.gemm import select
 from cute_lowbit.gemm.arguments import Operands, Sample, Scales, Sorted
 from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_K, UNIT_ROWS, Encoding, GemmSpec
+from cute_lowbit.ops.hadamard_blocks import BLOCK, Side, hadamard, padded
 from cute_lowbit.ops.steps import Gate
 from cute_lowbit.runtime.devices import SIMULATED, Device
 from cute_lowbit.runtime.operation import operation
@@ -40,6 +41,7 @@ class Trial(NamedTuple):
     """M, N and K."""
     sm_count: int
     cut: Cut
+    transforms: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,10 +119,25 @@ class Check:
         given = [None if tensor is None else tensor.to(place) for tensor in tensors]
         # The caller's simulation should count only the caller's product.
         with sim.simulate(self.device.target) if is_simulated else nullcontext():
-            out = _product.run_as(
-                choice, encoding if choice.tile == trial.tile else encoding.plain, gate, *given
-            )
-        return out.cpu().double()
+            is_tried = choice.tile == trial.tile
+            described = (encoding if is_tried else encoding.plain, gate, trial.transforms and is_tried)
+            out = _product.run_as(choice, *described, *given).cpu()
+        return (hadamard(out) * BLOCK**0.5 * scales[1] if trial.transforms and not is_tried else out).double()
+
+
+class TransformCheck(Check):
+    """Of a layer whose sums go through `Fusion.transforms`, in the tiles that take it."""
+
+    def trials(self) -> list[Trial]:
+        encoding = self.layer.encoding
+        takers = [tile for tile in self.tiles if select.mainloop_of(tile).takes_transform(tile, encoding)]
+        others = [tile for tile in self.tiles if tile not in takers]
+        transformed = (
+            trial._replace(kind=f"transformed {trial.kind}", shape=(m, padded(n), k), transforms=True)
+            for trial in Check.trials(replace(self, tiles=takers))
+            for m, n, k in [trial.shape]
+        )
+        return [*transformed, *Check.trials(replace(self, tiles=others))]
 
 
 @dataclass(frozen=True)
@@ -174,6 +191,7 @@ def _product(
     choice: Choice,
     encoding: Encoding,
     gate: Gate | None,
+    transforms: bool,
     x: Buffer,
     weights: Buffer,
     table: Any,
@@ -188,7 +206,9 @@ def _product(
         (len(x), n // (2 if gate else 1)), dtype=torch.bfloat16 if encoding.is_integer else x.dtype
     )
     scales = Scales(tokens, features, 1)
-    operands = Operands(x, weights, out, None, table, scales, weights_static=False, gate=gate, groups=groups)
+    operands = Operands(x, weights, out, None, table, scales, weights_static=False)
+    transform = Side(features, None, tokens, n) if transforms else None  # The kernel reads none of it.
+    operands = operands._replace(gate=gate, groups=groups, transform=transform)
     poison = call(torch.Tensor.fill_, (out, torch.nan))
     spec, tile = GemmSpec(encoding, n, x.shape[-1]), choice.tile
     return poison + select.mainloop_of(tile).plan(tile, choice.device, spec, operands, choice.cut)

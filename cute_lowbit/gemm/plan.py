@@ -11,7 +11,7 @@ from cute_lowbit.gemm.arguments import Operands, Sample
 from cute_lowbit.gemm.mma.config import MmaTile
 from cute_lowbit.gemm.mma.mainloop import streaming_tile
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, Encoding, GemmSpec
-from cute_lowbit.ops import rowwise
+from cute_lowbit.ops import hadamard_blocks, rowwise
 from cute_lowbit.ops.steps import Source
 from cute_lowbit.runtime.hardware import REGISTER_FILE, ceil_div
 from cute_lowbit.runtime.plan import Choice, Plan, Proviso
@@ -47,7 +47,8 @@ def product(choice: Choice, encoding: Encoding, operands: Operands, sample: Samp
     # Even if this M does not use it: a graph of more tokens may be captured after a warm-up with one.
     unproven = [tile for tile in menu if not select.mainloop_of(tile).is_proven]
     if unproven and sample and backend == "auto" and choice.tile is None:
-        holds = first_use.Check(device, spec, unproven, sample)
+        check = first_use.TransformCheck if operands.transform and not operands.has_steps else first_use.Check
+        holds = check(device, spec, unproven, sample)
         plan = replace(plan, proviso=Proviso(holds, select.BASELINE))
     return replace(plan, menu=menu)
 
@@ -57,17 +58,18 @@ def takes_source(choice: Choice, encoding: Encoding, operands: Operands) -> bool
     return _with_room_for_source(choice, GemmSpec(encoding, operands.n, operands.k), operands) is not None
 
 
-def takes_transform(choice: Choice, encoding: Encoding, operands: Operands) -> bool:
-    """Whether the product's kernel could transform its own sums."""
-    tile = _tile(choice, GemmSpec(encoding, operands.n, operands.k), operands)
-    return select.mainloop_of(tile).takes_transform(tile, encoding)
-
-
 def on_tile(choice: Choice, tile: Any, spec: GemmSpec, operands: Operands) -> Plan:
     """The product, and after it the steps that its epilogue can't take."""
     assert choice.device is not None
     mainloop, out, order = select.mainloop_of(tile), operands.out, operands.order
-    if not operands.has_steps or mainloop.takes_steps(tile, operands):
+    fits = not operands.has_steps or mainloop.takes_steps(tile, operands)
+    if operands.transform and not (fits and mainloop.takes_transform(tile, spec.encoding)):
+        bare = operands._replace(transform=None, scales=None, bias=None, residual=None)
+        plan = on_tile(choice, tile, spec, bare)
+        return plan + hadamard_blocks.outbound(
+            choice, [out], [operands.transform], residual=operands.residual
+        )
+    if fits:
         return mainloop.plan(tile, choice.device, spec, operands, choice.cut)
     if order:
         plan = on_tile(choice, tile, spec, operands._replace(order=None))

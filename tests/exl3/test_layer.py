@@ -12,7 +12,7 @@ from cute_lowbit.gemm.wgmma.mainloop import fitted
 from cute_lowbit.runtime.devices import device_for
 from tests.support import exl3
 from tests.support.compare import assert_same_bits
-from tests.support.machines import EVERYWHERE, ONE_OF_EACH, WGMMA, crossed, on
+from tests.support.machines import EVERYWHERE, ONE_OF_EACH, WGMMA, Machine, crossed, on, sampled
 from tests.support.tiles import encoding_of, on_tile
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -64,6 +64,17 @@ def test_a_tile_of_128_features_transforms_its_own_sums(machine, tokens, split_k
             got = on_tile(weights, machine.put(x), tile, sm_count=2, cut=cut if m < tokens else None)
         exl3.assert_close(got, problem.expected(x), roundings=4)
         assert run is None or len(run.launches) == 2
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "sm_count", "launches"),
+    sampled([(21, 256, 1, 2), (40, 2048, 8, 2), (190, 256, 1, 3)], lambda m, *_: m == 21),
+)
+def test_blackwell_transforms_the_sums_of_few_tokens_in_its_epilogue(m, k, sm_count, launches):
+    problem, x = exl3.problem(256, k, bias=True), torch.randn(m, k).half()
+    with Machine("sm_100a", "tcgen05").running(sm_count=sm_count) as run:
+        exl3.assert_close(problem.layer("tcgen05")(x), problem.expected(x), roundings=4)
+    assert len(run.launches) == launches
 
 
 @pytest.mark.parametrize(("machine", "bits"), crossed(ONE_OF_EACH, [(3.5,)], keep=[]))

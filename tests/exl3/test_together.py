@@ -50,6 +50,13 @@ def test_a_gate(machine, m, dtype, launches):
     assert project(machine, problems, m, Gate("silu"), dtype) in (None, launches)
 
 
+@pytest.mark.parametrize(
+    ("machine", "m", "launches"), crossed(KERNELS, [(2, 4), (190, 3)], keep=[("sm_90a", 190, 3)])
+)
+def test_a_lone_layer_of_many_tokens_ends_in_its_product(machine, m, launches):
+    assert project(machine, [exl3.problem(256, K, bias=True)], m) in (None, launches)
+
+
 @pytest.mark.parametrize(("machine", "n", "bias"), crossed(KERNELS, [(128, True), (131, False)], keep=[]))
 def test_unlike_layers_take_their_own_launches(machine, n, bias):
     project(machine, [exl3.problem(128, K), exl3.problem(n, K, bias=bias)], 2)

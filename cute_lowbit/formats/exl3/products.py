@@ -9,12 +9,12 @@ from cute_lowbit.formats.exl3 import layout
 from cute_lowbit.gemm.arguments import Matrix, Routed, Scales, Sorted
 from cute_lowbit.gemm.expand import transposed_product
 from cute_lowbit.gemm.grouped import grouped_product
-from cute_lowbit.gemm.plan import product, takes_source, takes_transform
+from cute_lowbit.gemm.plan import product, takes_source
 from cute_lowbit.gemm.spec import UNIT_ROWS
 from cute_lowbit.layers.format import PackedWeights
 from cute_lowbit.ops import hadamard_blocks, rowwise
 from cute_lowbit.ops.hadamard import HEADROOM_BITS, gain_for
-from cute_lowbit.ops.hadamard_blocks import Routes, Side, padded
+from cute_lowbit.ops.hadamard_blocks import BLOCK, Routes, Side, padded
 from cute_lowbit.ops.steps import Gate, Norm, Source, Transform
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.devices import check_target
@@ -66,8 +66,8 @@ def layers(
         plan = rowwise.plan(choice, x, Source(norm)) if norm else Plan(results=(x,))
         plan += hadamard_blocks.inbound(choice, plan.result, [*map(_way_in, parts)], interleaves=True)
         inputs, sources = [*plan.results], [Source()] * len(parts)
-    if len(parts) == 1 and (whole := _with_way_out(choice, inputs[0], parts[0], sources[0], residual)):
-        return plan + whole
+    if choice.for_kernels and len(parts) == 1 and not parts[0].format.n % BLOCK:
+        return plan + _with_way_out(choice, inputs[0], parts[0], sources[0], residual)
     products = [bare(choice, *each) for each in zip(inputs, parts, sources, strict=True)]
     sums, sides = [each.result for each in products], [*map(_way_out, parts)]
     return sum(products, plan) + hadamard_blocks.outbound(choice, sums, sides, gate=gate, residual=residual)
@@ -127,17 +127,12 @@ def _way_out(part: PackedWeights) -> Side:
 
 def _with_way_out(
     choice: Choice, x: Buffer, part: PackedWeights, source: Source, residual: Buffer | None
-) -> Plan | None:
-    """The product and its output's transform, if one kernel can do both."""
-    described, held = part
-    if choice.for_kernels is None or source or described.n != padded(described.n):
-        return None
-    scales = Scales(None, held["sum_scales"], 1)
-    inner = matrix(choice, x.dtype, part)._replace(bias=held.get("bias"), scales=scales)
+) -> Plan:
+    scales = Scales(None, part.tensors["sum_scales"], 1)
+    inner = matrix(choice, x.dtype, part)._replace(bias=part.tensors.get("bias"), scales=scales)
     out = x.new_empty((*x.shape[:-1], inner.n))
-    operands = inner.operands(x, out, after_pre_pass=True, residual=residual, transforms=True)
-    fits = takes_transform(choice, inner.encoding, operands)
-    return product(choice, inner.encoding, operands, inner.sample) if fits else None
+    operands = inner.operands(x, out, source=source, residual=residual, transform=_way_out(part))
+    return product(choice, inner.encoding, operands._replace(after_pre_pass=True), inner.sample)
 
 
 def _takes_source(choice: Choice, x: Buffer, part: PackedWeights, source: Source) -> bool:

@@ -17,6 +17,7 @@ from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.smem import staging_pitch
 from cute_lowbit.gemm.common.steps import EpilogueSteps, Run, features_of
 from cute_lowbit.gemm.spec import ABSENT, BF16, FP16, FP32, UNIT_ROWS, Problem, dtype_of
+from cute_lowbit.ops.hadamard_kernel import sylvester
 from cute_lowbit.runtime.hardware import ceil_div
 
 # Within these bounds no step of the short division overflows or loses bits to underflow.
@@ -60,9 +61,20 @@ class Epilogue:
     """
 
     def __init__(
-        self, gemm: Gemm, threads: int, tokens: int, features: int, round_tokens: int, teams: int = 1
+        self,
+        gemm: Gemm,
+        threads: int,
+        tokens: int,
+        features: int,
+        round_tokens: int,
+        teams: int = 1,
+        transforms: bool = False,
     ) -> None:
-        """`teams` is how many teams share the patch, each draining some of its tokens."""
+        """`teams` is how many teams share the patch, each draining some of its tokens.
+
+        If it `transforms`, as in `Fusion`, `drain` has to give a warp the 128 features of a token.
+        """
+        self.transforms = transforms
         self.sum_type, self.stored_feature = gemm.sum_type, gemm.stored_feature
         self.steps = EpilogueSteps(gemm.fusion.steps) if gemm.fusion.steps else None
         self.is_gated = gemm.fusion.gate is not None
@@ -219,6 +231,8 @@ class Epilogue:
                     )
                 else:
                     values = [[self.without_gain(value) for value in line] for line in values]
+                if cutlass.const_expr(self.transforms):
+                    values = [sylvester(line, thread, self.row_threads) for line in values]
                 if cutlass.const_expr(self.scaled):
                     values = [self._each("mul.rn.f32", line, scales) for line in values]
                 values = [self._each("add.rn.f32", line, bias) for line in values]

@@ -59,8 +59,11 @@ class TensorMemoryEpilogue:
         self.gemm, self.tile, self.scheduler = gemm, gemm.tile, gemm.scheduler
         self.stream_k = StreamK(gemm, self.scheduler.abreast, batches=self.tile.blocks_per_sm(gemm.encoding))
         tokens, split = self.tile.tokens, self.tile.split_k
-        self.epilogue = Epilogue(gemm, WARPGROUP, tokens, LANES, tokens if split > 1 else ROUND_TOKENS, split)
-        self.in_registers = RegisterEpilogue.for_each_output(gemm, self.epilogue, ROUND_TOKENS)
+        round_tokens, transforms = tokens if split > 1 else ROUND_TOKENS, gemm.fusion.transforms
+        self.epilogue = Epilogue(gemm, WARPGROUP, tokens, LANES, round_tokens, split, transforms)
+        self.in_registers = (
+            [] if transforms else RegisterEpilogue.for_each_output(gemm, self.epilogue, ROUND_TOKENS)
+        )
 
     @cute.jit
     def run(

@@ -50,6 +50,10 @@ class Tcgen05(Mainloop[Tcgen05Tile]):
         # Every block of a cluster should have an SM, and the last one features.
         return [tile for tile in tiles if tile.features - LANES < spec.n and _workers(tile, device)]
 
+    def takes_transform(self, tile: Tcgen05Tile, encoding: Encoding) -> bool:
+        """It saves a launch. With more tokens its shuffles would take the decoders' issue slots."""
+        return tile.tokens < _LEAST_PAIRED_TOKENS and not encoding.is_integer
+
     def for_groups(self, tile: Tcgen05Tile, device: Device, encoding: Encoding) -> Tcgen05Tile | None:
         """They run for long, so a longer ring is worth more than room for the next kernel."""
         if tile.split_k * tile.abreast > 1:

@@ -76,7 +76,7 @@ class Wgmma(Mainloop[WgmmaTile]):
     ) -> Arguments:
         made = super().arguments(tile, device, spec, operands, cut)
         # Warpgroups that meet for a transform would lose their lead again.
-        staggers = made.schedule.whole_waves and not operands.transforms
+        staggers = made.schedule.whole_waves and not operands.transform
         lead = min(_LEADS[spec.encoding.operand.itemsize], tile.stages - 2) if staggers else 0
         return made._replace(schedule=made.schedule._replace(lead=lead))
 
