@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cute_lowbit.gemm import first_use, select
 from cute_lowbit.gemm.arguments import Matrix, Routed, Sorted
 from cute_lowbit.gemm.cost import overlapped
-from cute_lowbit.gemm.mma.mainloop import routed_tile, sorted_tile, streaming_tile
+from cute_lowbit.gemm.mma.streaming import routed_tile, sorted_tile, streaming_tile
 from cute_lowbit.gemm.plan import on_tile
 from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, GemmSpec
 from cute_lowbit.ops.steps import Gate, Source

@@ -11,6 +11,7 @@ from cute_lowbit.gemm.arguments import Operands
 from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.schedule import Cut, Grid
 from cute_lowbit.gemm.spec import UNIT_ROWS, Arguments, Encoding, GemmSpec, Placement, Schedule
+from cute_lowbit.ops.steps import SourceKind
 from cute_lowbit.runtime import settings
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.hardware import ceil_div, smem_for_occupancy
@@ -42,6 +43,10 @@ class Mainloop(ABC, Generic[Tile]):
     def recipe(self, encoding: Encoding, tile: Tile, fusion: Fusion = PLAIN) -> Recipe:
         return Recipe(self.kernel, (encoding, tile) if fusion == PLAIN else (encoding, tile, fusion))
 
+    def takes_source(self, tile: Tile, kind: SourceKind, values: int) -> bool:
+        """Whether it can make the activations of one token of so many values."""
+        return False
+
     def takes_steps(self, tile: Tile, operands: Operands) -> bool:
         """Whether its epilogue can. The first-use check tries them only with groups."""
         is_checked = self.is_proven or operands.groups is not None
@@ -50,6 +55,10 @@ class Mainloop(ABC, Generic[Tile]):
     def takes_transform(self, tile: Tile, encoding: Encoding) -> bool:
         """Whether it can be compiled with `Fusion.transforms`."""
         return False
+
+    def for_gate(self, tile: Tile, device: Device, spec: GemmSpec) -> Tile:
+        """A candidate in which each 16 features of a gate have their up projection's beside them."""
+        return tile
 
     def for_groups(self, tile: Tile, device: Device, encoding: Encoding) -> Tile | None:
         """A candidate as experts can use it. Their blocks work alone, and need a few more registers."""

@@ -8,17 +8,14 @@ from typing import Any
 
 from cute_lowbit.gemm import first_use, select
 from cute_lowbit.gemm.arguments import Operands, Sample
-from cute_lowbit.gemm.mma.config import MmaTile
-from cute_lowbit.gemm.mma.mainloop import streaming_tile
-from cute_lowbit.gemm.spec import STREAMED_TOKENS, UNIT_ROWS, Encoding, GemmSpec
+from cute_lowbit.gemm.spec import Encoding, GemmSpec
 from cute_lowbit.ops import hadamard_blocks, rowwise
 from cute_lowbit.ops.steps import Source
-from cute_lowbit.runtime.hardware import REGISTER_FILE, ceil_div
+from cute_lowbit.runtime.hardware import ceil_div
 from cute_lowbit.runtime.plan import Choice, Plan, Proviso
 
-# The product takes in the source of a single token that leaves room for weights, and fits its registers.
+# The product takes in the source of a single token that leaves room for weights.
 _SOURCED_MOST_K, _SOURCED_K_STEP = 8192, 2048
-_SOURCE_REGISTERS, _OTHER_REGISTERS = 96, 24
 # A layer this large has several blocks for each SM, and every one would repeat the work.
 _SOURCED_MOST_WEIGHTS = 2**26 + 2**25
 # Beyond this, a norm does better in a kernel of its own, beneath which the product fetches its weights.
@@ -82,11 +79,7 @@ def on_tile(choice: Choice, tile: Any, spec: GemmSpec, operands: Operands) -> Pl
 def _tile(choice: Choice, spec: GemmSpec, operands: Operands) -> Any:
     device: Any = choice.device
     tile = choice.tile or select.choose(device, choice.backend, spec, operands.m)
-    if operands.gate and tile.tokens <= STREAMED_TOKENS and tile.features % (2 * UNIT_ROWS):
-        return streaming_tile(
-            device, spec.encoding, tile.features // UNIT_ROWS, spec.k, tile.tokens, pairs=True
-        )
-    return tile
+    return select.mainloop_of(tile).for_gate(tile, device, spec) if operands.gate else tile
 
 
 def _with_room_for_source(choice: Choice, spec: GemmSpec, operands: Operands) -> GemmSpec | None:
@@ -102,10 +95,4 @@ def _with_room_for_source(choice: Choice, spec: GemmSpec, operands: Operands) ->
     streamed = encoding.streamed and encoding.streamed._replace(table_bytes=room)
     roomy = spec._replace(encoding=encoding._replace(table_bytes=room, streamed=streamed))
     tile = _tile(choice, roomy, operands)
-    if not isinstance(tile, MmaTile):
-        return None
-    registers = ceil_div(values, 8 * tile.threads) * (
-        4 + 4 * (kind.normalises + kind.transforms) + 8 * kind.gathers
-    )
-    spare = REGISTER_FILE // (tile.threads * tile.blocks) - _OTHER_REGISTERS
-    return roomy if registers <= min(spare, _SOURCE_REGISTERS) else None
+    return roomy if select.mainloop_of(tile).takes_source(tile, kind, values) else None
