@@ -5,7 +5,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from cute_lowbit.device import dtypes, ptx
 
@@ -42,3 +42,13 @@ def shared_base() -> Int32:
 
 def shared_pointer(dtype: Any, address: Int32, alignment: int) -> cute.Pointer:
     return cute.make_ptr(dtype, address, cutlass.AddressSpace.smem, assumed_align=alignment)
+
+
+def read_id(
+    ids: Int64, itemsize: Int32, index: Int32, count: Int32, when: Any = None
+) -> tuple[Int32, Boolean]:
+    """One of a vector of int32 or int64, and whether it lies from 0 to below `count`."""
+    address, is_wide = ids + Int64(index) * Int64(itemsize), itemsize > 4
+    [low] = ptx.load("global", address, when=when)
+    [high] = ptx.load("global", address + 4, when=is_wide if when is None else is_wide & when)
+    return low, (high == 0) & (Uint32(low) < Uint32(count))

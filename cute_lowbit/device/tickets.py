@@ -15,7 +15,7 @@ MARK = 0x7FF9_FFA7_7FD3_FF00
 
 
 class Ticket(NamedTuple):
-    """For up to 255 blocks. One thread of each `leads`."""
+    """For up to 255 blocks, or warps. One thread of each `leads`."""
 
     address: Int64
     leads: Boolean
@@ -29,12 +29,28 @@ class Ticket(NamedTuple):
 
     def is_last(self, blocks: Int32 | int, threads: int) -> Boolean:
         """By a whole block, after its stores. The last may load the others' from "global.cg"."""
-        address, leads, seen = self
-        unmarked = leads & (seen & Int64(-256) != Int64(MARK))
-        swap = "atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3"
-        ptx.emit(swap, [Int64], address, seen, Int64(MARK), when=unmarked)
+        self.mark()
         cute.arch.sync_threads()
-        [drawn] = ptx.emit("atom.acq_rel.gpu.global.add.u64 $0, [$1], 1", [Int64], address, when=leads)
-        last = drawn == Int64(MARK - 1) + Int64(blocks)
-        ptx.emit("st.relaxed.gpu.global.b64 [$0], $1", [], address, Int64(0), when=last)
+        last = self.draw() == Int64(blocks)
+        self.wipe(when=last)
         return ptx.emit(f"bar.red.popc.u32 $0, 0, {threads}, $1", [Int32], last)[0] != 0
+
+    def mark(self) -> None:
+        """Before `draw`, with anything in between."""
+        unmarked = self.leads & (self.seen & Int64(-256) != Int64(MARK))
+        swap = "atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3"
+        ptx.emit(swap, [Int64], self.address, self.seen, Int64(MARK), when=unmarked)
+
+    def draw(self) -> Int64:
+        """How many have drawn, with this one. It means nothing where a thread doesn't lead."""
+        [drawn] = ptx.emit(
+            "atom.acq_rel.gpu.global.add.u64 $0, [$1], 1", [Int64], self.address, when=self.leads
+        )
+        return drawn - Int64(MARK - 1)
+
+    def had_been_drawn(self) -> Int64:
+        """How often, when it was looked at. Without the mark, it is no count that any kernel reaches."""
+        return self.seen - Int64(MARK)
+
+    def wipe(self, when: Boolean) -> None:
+        ptx.emit("st.relaxed.gpu.global.b64 [$0], $1", [], self.address, Int64(0), when=when)

@@ -166,7 +166,5 @@ def _part_of(parts: Sequence[Part], block: Int32) -> Part:
 
 def _expert(routes: RouteArguments, row: Int32) -> tuple[Int32, Boolean]:
     """The first stands in for one that is out of range."""
-    address = routes.ids + Int64(row) * Int64(routes.id_bytes)
-    (low,), (high,) = ptx.load("global", address), ptx.load("global", address + 4, when=routes.id_bytes > 4)
-    is_known = (high == 0) & (low >= 0) & (low < routes.experts)
-    return Int32(cutlass.select_(is_known, low, 0)), is_known
+    expert, is_known = memory.read_id(routes.ids, routes.id_bytes, row, routes.experts)
+    return ptx.either(is_known, expert, 0), is_known

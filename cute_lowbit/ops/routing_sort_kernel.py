@@ -5,10 +5,10 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, Int64, Uint32
+from cutlass import Boolean, Int32, Int64
 
 from cute_lowbit.device import pdl, ptx
-from cute_lowbit.device.memory import shared_base
+from cute_lowbit.device.memory import read_id, shared_base
 from cute_lowbit.ops.routing import SUMS_BYTES, Ids, SortArguments
 from cute_lowbit.runtime.hardware import WARP, ceil_div
 
@@ -17,10 +17,8 @@ _LOADS_IN_FLIGHT = 8
 
 def key_of(ids: Ids, route: Int32) -> Int32:
     """The route's expert. Dropped routes sort after all experts, and those past the last one after them."""
-    address, exists = ids.values + Int64(route) * Int64(ids.itemsize), route < ids.routes
-    low = ptx.load("global", address, when=exists)[0]
-    high = ptx.load("global", address + 4, when=exists & (ids.itemsize == 8))[0]
-    is_kept = (high == 0) & (Uint32(low) < Uint32(ids.experts))
+    exists = route < ids.routes
+    low, is_kept = read_id(ids.values, ids.itemsize, route, ids.experts, when=exists)
     return ptx.either(exists, ptx.either(is_kept, low, ids.experts), ids.experts + 1)
 
 

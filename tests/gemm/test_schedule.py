@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from cute_lowbit import simulate
+from cute_lowbit.device.tickets import MARK
 from cute_lowbit.formats.bitnet import layout
 from cute_lowbit.gemm import select
-from cute_lowbit.gemm.common.stream_k import MARK
 from cute_lowbit.gemm.schedule import Cut, Grid
 from cute_lowbit.gemm.spec import UNIT_K, Arguments, GemmSpec, Placement, Problem
 from cute_lowbit.gemm.tcgen05.config import Tcgen05Tile

@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
-from cute_lowbit.device import pdl, ptx
+from cute_lowbit.device import memory, pdl, ptx
 from cute_lowbit.gemm.common.scheduler import TileScheduler, Work
 from cute_lowbit.gemm.spec import FP32, Problem, Schedule, dtype_of
 
@@ -69,12 +69,8 @@ class RoutedScheduler(_GroupedScheduler):
     def _id(self, problem: Problem, route: Int32) -> Int32:
         """Negative if it is out of range."""
         groups = problem.groups
-        address = groups.table + Int64(route * groups.id_bytes)
-        low, high = (
-            ptx.load("global", address)[0],
-            ptx.load("global", address + 4, when=groups.id_bytes > 4)[0],
-        )
-        return Int32(cutlass.select_((high == 0) & (low < groups.count), low, -1))
+        expert, is_known = memory.read_id(groups.table, groups.id_bytes, route, groups.count)
+        return ptx.either(is_known, expert, -1)
 
     def _is_idle(self, problem: Problem, schedule: Schedule) -> Boolean:
         return self._id(problem, ptx.quotient(self.worker(), schedule.row_blocks)) < 0

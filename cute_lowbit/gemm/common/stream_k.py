@@ -3,9 +3,7 @@
 Each warp leaves its sums in scratch and draws a ticket. The warpgroup that draws the last one adds all the
 pieces, in the order of K, and goes on to the epilogue.
 
-Scratch is allocated for each call, so streams and graphs share none, and nothing clears it. Instead, a ticket
-counts only while its upper 56 bits hold a mark that is NaN in every float type. The first to find the mark
-missing puts it there, and the last wipes it out.
+Scratch is allocated for each call, so streams and graphs share none. `device.tickets` spares clearing it.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +15,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from cute_lowbit.device import ptx
-from cute_lowbit.device.tickets import MARK
+from cute_lowbit.device.tickets import Ticket
 from cute_lowbit.gemm.common.kernel import Gemm
 from cute_lowbit.gemm.common.scheduler import Work, pieces
 from cute_lowbit.gemm.spec import TICKET_BYTES, Schedule
@@ -67,22 +65,17 @@ class StreamK:
         self, meeting: Meeting, thread: Int32, barrier: Int32, save: cutlass.Constexpr[Callable], job: tuple
     ) -> Boolean:
         """By a warpgroup. It calls `save(*job)`, unless it is the last and can add the others to its own."""
-        complete = Int64(MARK) + Int64(_WARPS * meeting.pieces)
+        warps = Int64(_WARPS * meeting.pieces)
         [seen] = ptx.emit("ld.acquire.gpu.global.b64 $0, [$1]", [Int64], meeting.ticket)
-        last = _votes_are(WARPGROUP, barrier, (seen == complete - _WARPS) & self._starts_from_own(meeting))
+        ticket = Ticket(meeting.ticket, thread & 31 == 0, seen)
+        others_are_done = Ticket.had_been_drawn(ticket) == warps - _WARPS
+        last = _votes_are(WARPGROUP, barrier, others_are_done & self._starts_from_own(meeting))
         if not last:
-            leads, is_marked = thread & 31 == 0, seen & Int64(-256) == Int64(MARK)
-            swap = "atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3"
-            ptx.emit(swap, [Int64], meeting.ticket, seen, Int64(MARK), when=leads & ~is_marked)
+            Ticket.mark(ticket)
             save(*job)
             cute.arch.sync_warp()
-            [drawn] = ptx.emit(
-                "atom.acq_rel.gpu.global.add.u64 $0, [$1], 1", [Int64], meeting.ticket, when=leads
-            )
-            last = _votes_are(1, barrier, drawn == complete - 1)
-        ptx.emit(
-            "st.relaxed.gpu.global.b64 [$0], $1", [], meeting.ticket, Int64(0), when=last & (thread == 0)
-        )
+            last = _votes_are(1, barrier, Ticket.draw(ticket) == warps)
+        Ticket.wipe(ticket, when=last & (thread == 0))
         return last
 
     def save(self, meeting: Meeting, sums: Sums, token: Int32 | int = 0) -> None:
