@@ -24,7 +24,6 @@ class Compiled(NamedTuple):
     host_object: bytes
     """The launch code, with the machine code inside."""
     ptx: str
-    cubin: bytes
 
 
 def compile_kernel(recipe: Recipe, target: str, entry: str) -> Compiled:
@@ -45,11 +44,13 @@ def compile_kernel(recipe: Recipe, target: str, entry: str) -> Compiled:
     launch.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     placeholders = [*(kind(0) for kind in types), cute.runtime.make_fake_stream()]
     with _tracing, _plainly_named_folder() as scratch:
-        options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin --dump-dir {scratch}"
-        function = cute.compile(cute.jit(launch, preprocess=False), *placeholders, options=options)
+        options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --dump-dir {scratch}"
+        # With an engine, the DSL would compile the launch code a second time, to call it in this process.
+        traced = cute.jit(launch, preprocess=False)
+        function = cute.compile(traced, *placeholders, options=options, no_jit_engine=True)
         exported = Path(scratch, "kernel.o")
         function.export_to_c(str(exported), function_name=entry)
-        return Compiled(exported.read_bytes(), function.__ptx__, function.__cubin__)
+        return Compiled(exported.read_bytes(), function.__ptx__)
 
 
 @contextmanager
