@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 
@@ -39,6 +40,15 @@ def do_nothing(warp: Warp, mask: int) -> None:
     """The step of a hint."""
 
 
+@functools.lru_cache(maxsize=4096)
+def _split(opcode: str) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+    """Into the name of its decoder, its types and its other modifiers."""
+    parts = opcode.split(".")
+    types = tuple(filter(_TYPE.fullmatch, parts))
+    length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in _decoders), 1)
+    return ".".join(parts[:length]), types, tuple(part for part in parts[length:] if part not in types)
+
+
 class Instruction:
     """A statement being decoded. Its decoder must take every modifier, or the instruction is unknown."""
 
@@ -47,11 +57,8 @@ class Instruction:
         self.line = statement.line
         self._statement = statement
         self._registers = registers
-        parts = statement.opcode.split(".")
-        self.types = [part for part in parts if _TYPE.fullmatch(part)]
-        length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in _decoders), 1)
-        self.name = ".".join(parts[:length])
-        self.modifiers = [part for part in parts[length:] if part not in self.types]
+        self.name, types, modifiers = _split(statement.opcode)
+        self.types, self.modifiers = list(types), list(modifiers)
         self.blocks = False  # whether the step may return a Wait
         self.members: ScalarReader | None = None  # the lanes that must execute it together
 
@@ -71,10 +78,11 @@ class Instruction:
 
     def take(self, *choices: str) -> str | None:
         """Removes and returns the first modifier that is among `choices`."""
-        found = next((modifier for modifier in self.modifiers if modifier in choices), None)
-        if found:
-            self.modifiers.remove(found)
-        return found
+        for modifier in self.modifiers:
+            if modifier in choices:
+                self.modifiers.remove(modifier)
+                return modifier
+        return None
 
     def require(self, *choices: str) -> str:
         if found := self.take(*choices):
@@ -145,7 +153,9 @@ class Instruction:
         read = self.address(operand) if isinstance(operand, Address) else self.defined(operand, kind, use)
 
         def read_one(warp: Warp, mask: int) -> int:
-            (value,), *others = lanes.group(mask, read(warp, mask))
+            if lanes.are_equal(values := read(warp, mask)):
+                return values.item(0)
+            (value,), *others = lanes.group(mask, values)
             if others:
                 raise SimulationError("divergence", f"{use} differs between the lanes")
             return value
@@ -157,7 +167,7 @@ class Instruction:
         if not isinstance(operand, Address):
             raise self.unknown()
         base = self.defined(operand.base, "b64", "the address")
-        offset = np.full(32, operand.offset).astype(self.dtype(self.slot(operand.base, "b64")))
+        offset = lanes.broadcast(operand.offset, self.dtype(self.slot(operand.base, "b64")))
         if not operand.offset:
             return lambda warp, mask: base(warp, mask).astype(np.int64)
         return lambda warp, mask: (base(warp, mask) + offset).astype(np.int64)

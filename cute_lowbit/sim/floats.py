@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
-from .lanes import Array
+from .lanes import Array, any_of
 
 ROUNDINGS = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
+
+
+@functools.cache
+def _bf16_values() -> Array:
+    with np.errstate(invalid="ignore"):  # Some are signalling NaNs.
+        return (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -22,21 +29,24 @@ class Format:
     def largest(self) -> float:
         return (2 - 2.0 ** (1 - self.precision)) * 2.0 ** (1 - self.min_exponent)
 
+    @functools.cached_property
+    def _dtypes(self) -> tuple[np.dtype[np.floating], np.dtype[np.unsignedinteger]]:
+        return np.dtype(f"f{self.size}"), np.dtype(f"u{self.size}")
+
     def decode(self, bits: Array) -> Array:
         """Float64 values; a register wider than the format gives several each."""
         if self.name == "bf16":
-            return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-        return bits.view(f"f{self.size}").astype(np.float64)
+            return _bf16_values().take(bits.view(np.uint16))
+        return bits.view(self._dtypes[0]).astype(np.float64)
 
     def encode(self, values: Array, rounding: str = "rn") -> Array:
         if rounding != "rn" or self.name == "bf16":
             values = self._round(values, rounding)
         if self.name == "bf16":
-            bits = (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+            bits = values.astype(np.float32, "C").view(np.uint16)[..., 1::2].copy()
         else:
-            bits = values.astype(f"f{self.size}").view(f"u{self.size}")
-        invalid = np.isnan(values)
-        if np.count_nonzero(invalid):
+            bits = values.astype(self._dtypes[0]).view(self._dtypes[1])
+        if any_of(invalid := np.isnan(values)):
             bits[invalid] = (1 << 8 * self.size - 1) - 1  # the GPU's one NaN
         return bits
 
@@ -79,12 +89,18 @@ SCALES = {
 }
 
 
+@functools.cache
+def _ties(name: str) -> Array:
+    """The sizes that lie halfway between two finite numbers."""
+    sizes = SMALL_FLOATS[name][: len(SMALL_FLOATS[name]) // 2]
+    sizes = sizes[~np.isnan(sizes)]
+    return (sizes[:-1] + sizes[1:]) / 2
+
+
 def nearest_small_float(values: Array, name: str) -> Array:
     """The bits of the nearest finite number, the even ones at a tie. NaN gives all ones but the sign."""
-    sign = len(SMALL_FLOATS[name]) // 2
-    sizes = SMALL_FLOATS[name][:sign]
-    sizes = sizes[~np.isnan(sizes)]
-    below, above = (((sizes[:-1] + sizes[1:]) / 2).searchsorted(abs(values), s) for s in ("left", "right"))
+    sign, sizes = len(SMALL_FLOATS[name]) // 2, abs(values)
+    below, above = (_ties(name).searchsorted(sizes, side) for side in ("left", "right"))
     bits = np.where(below % 2, above, below) | np.signbit(values) * sign
     return np.where(np.isnan(values), sign - 1, bits)
 
@@ -92,9 +108,9 @@ def nearest_small_float(values: Array, name: str) -> Array:
 def sticky_sum(a: Array, b: Array) -> Array:
     """`a + b` rounded to odd, which a second rounding to a narrower format cannot tell from the exact sum."""
     total = a + b
+    if not any_of((total - a != b) | (total - b != a)):  # One of the differences is always exact.
+        return total
     b_part = total - a
     error = (a - (total - b_part)) + (b - b_part)
-    if not np.count_nonzero(error):
-        return total
     nudge = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
     return np.where(nudge, np.nextafter(total, error * np.inf), total)

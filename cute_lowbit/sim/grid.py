@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
 
 import numpy as np
 
@@ -104,7 +105,8 @@ def run_grid(
     visits: Counter[int] = Counter()
     with np.errstate(all="ignore"):  # Wrapping, infinities and NaNs are all ordinary on a GPU.
         for z, y, x in schedule.order(list(itertools.product(*ranges[::-1]))):
-            Interpreter(program, Cluster(device, (x, y, z)), schedule, visits).run()
+            with closing(Cluster(device, (x, y, z))) as cluster:
+                Interpreter(program, cluster, schedule, visits).run()
     executed: Counter[str] = Counter()
     for start, count in visits.items():
         for statement in program.blocks[start].statements:

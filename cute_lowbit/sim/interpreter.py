@@ -70,7 +70,7 @@ class Interpreter:
         ]
 
     def _take_turn(self, warp: Warp) -> None:
-        for entry in [entry for entry in warp.waits if entry[0].ready()]:
+        for entry in warp.waits and [entry for entry in warp.waits if entry[0].ready()]:
             wait, start, mask = entry
             warp.waits.remove(entry)
             wait.finish()
@@ -98,11 +98,11 @@ class Interpreter:
         block = self._program.blocks[start]
         self._visits[start] += 1
         self._executed += 1
-        wait, position = None, -1
+        wait = step = None
         try:
-            for position, step in enumerate(block.steps):  # noqa: B007  The handler reads it.
+            for step in block.steps:
                 wait = step(warp, mask)
-            position = -1
+            step = None
             if wait:
                 warp.waits.append((wait, start, mask))
             elif block.targets:
@@ -110,6 +110,7 @@ class Interpreter:
             else:
                 self._send(warp, block.following, mask)
         except SimulationError as error:
+            position = block.steps.index(step) if step else -1
             place = describe(block.statements[position]) if block.statements else "the kernel's end"
             error.locate(f"{warp.name}, {place}")
             raise

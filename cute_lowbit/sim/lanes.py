@@ -31,6 +31,23 @@ def mask_of(lane_flags: Array) -> int:
     return _pack(lane_flags.tobytes())
 
 
+def any_of(booleans: Array) -> bool:
+    """On a warp's worth, `any` and `count_nonzero` take several times as long."""
+    return 1 in booleans.tobytes()
+
+
+@functools.lru_cache(maxsize=4096)
+def broadcast(value: int, dtype: np.dtype[Any]) -> Array:
+    """The same in every lane. Registers can share it, since none is ever changed."""
+    return np.full(32, value).astype(dtype)
+
+
+def are_equal(column: Array) -> bool:
+    """Whether all 32 lanes hold the same."""
+    data = column.tobytes()
+    return data == data[: column.itemsize] * 32
+
+
 def first(mask: int) -> int:
     return (mask & -mask).bit_length() - 1
 
@@ -52,8 +69,12 @@ def expand(values: Array, mask: int) -> Array:
 def group(mask: int, *columns: Array) -> dict[tuple[int, ...], int]:
     """Splits `mask` into the lanes that agree on every column, keyed by the values that they agree on."""
     lane = first(mask)
-    if mask == 1 << lane or all(not mask & mask_of(column != column[lane]) for column in columns):
-        return {tuple(column.item(lane) for column in columns): mask}
+    if (
+        mask == 1 << lane
+        or all(map(are_equal, columns))
+        or all(not mask & mask_of(column != column[lane]) for column in columns)
+    ):
+        return {tuple([column.item(lane) for column in columns]): mask}
     groups: dict[tuple[int, ...], int] = {}
     for lane in indices(mask).tolist():
         key = tuple(column.item(lane) for column in columns)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class Device:
     local_bytes: int
     source: dict[int, str]
     skipped: Counter[str]  # opcodes whose guard was false in every lane
+    parameters_read: dict[Hashable, Array] = field(default_factory=dict)  # every warp reads the same ones
 
 
 class Cluster:
@@ -55,6 +56,12 @@ class Cluster:
         self.barrier = Rendezvous("the cluster barrier", self.agents, self.running)
         self.busy: list[Stream] = []
         self.blocks = [Block(self, rank, threads) for rank in range(size)]
+
+    def close(self) -> None:
+        """Its parts refer to each other, so their megabytes would wait for the garbage collector."""
+        for block in self.blocks:
+            block.warps.clear()
+        self.blocks.clear()
 
 
 class Block:
@@ -116,6 +123,7 @@ class Warp:
         self.agent = self.cluster.agents.add(self.name)
         self.time = 0
         self.clock = self.cluster.agents.new_clock()
+        self._ordered, self._visible = self.clock[ORDERED], self.clock[VISIBLE]  # views
         self.released = self.clock[VISIBLE].copy()  # as of the last memory fence
         self.tmem_seen = self.clock[ORDERED].copy()  # what its own tcgen05 instructions come after
         self.unreleased = 0  # the lanes that have stored to global memory since their last barrier
@@ -132,28 +140,37 @@ class Warp:
     @property
     def memory(self) -> GlobalMemory:
         previous = self.cluster.previous_kernel
-        settled = self.clock[ORDERED, previous] >= stamp(previous, 1)
+        settled = self._ordered.item(previous) >= stamp(previous, 1)
         return self.device.memory if settled else self.device.early_memory
 
     def write(self, slot: int, value: Array, mask: int, undefined: int = 0) -> None:
         if mask == FULL:
             self.values[slot], self.poison[slot] = value, undefined
         else:
-            kept = poison.whole(FULL ^ mask, 8)
+            kept = poison.outside(mask)
             self.values[slot] = np.where(lanes.flags(mask), value, self.values[slot])
             self.poison[slot] = self.poison[slot] & kept | undefined & ~kept
 
     def write_all(self, slots: Sequence[int], rows: Array, mask: int, undefined: Array | None) -> None:
         """`rows` is indexed by register and lane, and `undefined` by register, lane and byte."""
-        poisons = [0] * len(slots) if undefined is None else poison.from_flags(undefined)
-        for slot, row, bad in zip(slots, np.ascontiguousarray(rows), poisons, strict=True):
-            self.write(slot, row, mask, bad)
+        rows, values, poisons = np.ascontiguousarray(rows), self.values, self.poison
+        if mask == FULL and undefined is None and len(rows) == len(slots):
+            for n, slot in enumerate(slots):
+                values[slot], poisons[slot] = rows[n], 0
+            return
+        bad = [0] * len(slots) if undefined is None else poison.from_flags(undefined)
+        for slot, row, each in zip(slots, rows, bad, strict=True):
+            self.write(slot, row, mask, each)
 
-    def read_all(self, slots: Sequence[int], size: int = 4) -> tuple[Array, Array | None]:
-        """The inverse of `write_all`."""
-        values, poisons = self.values, [self.poison[slot] for slot in slots]
-        undefined = poison.to_flags(poisons, size) if any(poisons) else None
-        return np.array([values[slot] for slot in slots]), undefined
+    def read_all(self, slots: Sequence[int], size: int = 4, mask: int = FULL) -> tuple[Array, Array | None]:
+        """The inverse of `write_all`. What is undefined outside `mask` may go unmarked."""
+        values, poisons, rows, undefined = self.values, self.poison, [], 0
+        for slot in slots:
+            rows.append(values[slot])
+            undefined |= poisons[slot]
+        if undefined and undefined & ~poison.outside(mask):
+            return np.array(rows), poison.to_flags([poisons[slot] for slot in slots], size)
+        return np.array(rows), None
 
     def tick(self) -> None:
         """Called after its clock has been shared, so that later accesses are not taken for earlier ones."""
@@ -204,15 +221,15 @@ class Warp:
         return stamp(self.agent, self.time, line)
 
     def reading(self, at: int) -> Access:
-        return Access(at, self.clock[ORDERED], self.clock[VISIBLE], "release")
+        return Access(at, self._ordered, self._visible, "release")
 
     def writing(self, at: int) -> Access:
-        return Access(at, self.clock[ORDERED], self.clock[ORDERED], "race")
+        return Access(at, self._ordered, self._ordered, "race")
 
     def reading_by_proxy(self, at: int) -> Access:
         """A read of shared memory by TMA or a tensor core."""
         row = VISIBLE if "proxy-fence" in self.device.waived else PROXY_FENCED
-        return Access(at, self.clock[ORDERED], self.clock[row], "proxy-fence")
+        return Access(at, self._ordered, self.clock[row], "proxy-fence")
 
     def peer(self, rank: int, remote: bool = True) -> Block:
         """The block with this rank, which must be the warp's own unless `remote`."""
@@ -224,21 +241,13 @@ class Warp:
         block = self.cluster.blocks[rank]
         if not block.running:
             raise SimulationError("exit", f"this reaches into {block.name}, which has exited")
-        if all(self.clock[ORDERED, warp.agent] < stamp(warp.agent, 1) for warp in block.warps):
+        if all(self._ordered.item(warp.agent) < stamp(warp.agent, 1) for warp in block.warps):
             raise SimulationError("race", f"this reaches into {block.name}, which may not have started")
         return block
 
     def locate(self, address: int, remote: bool = False) -> tuple[Block, int]:
         """The block that a shared address belongs to, and the offset there."""
         return self.peer(address >> RANK_SHIFT, remote), address & (1 << RANK_SHIFT) - 1
-
-    def locate_all(self, addresses: Array, remote: bool) -> Iterator[tuple[Block, Array | slice, Array]]:
-        """For each block that is addressed: the block, which of the addresses, and their offsets."""
-        ranks = addresses >> RANK_SHIFT
-        distinct = set(ranks.tolist())
-        for rank in distinct:
-            chosen = slice(None) if len(distinct) == 1 else ranks == rank
-            yield self.peer(rank, remote), chosen, addresses[chosen] - (rank << RANK_SHIFT)
 
     def mbarrier(self, block: Block, offset: int, asynchronous: bool = False) -> MBarrier:
         """The barrier at `offset`, whose initialisation this warp must have seen."""
@@ -247,7 +256,7 @@ class Warp:
             raise SimulationError("mbarrier", f"no mbarrier is initialised at {offset:#x} of {block.name}")
         fenced = (asynchronous or block is not self.block) and "mbarrier-init-fence" not in self.device.waived
         seen = self.clock[INIT_FENCED if fenced else ORDERED]
-        if barrier.initialised_at > seen[agent_of(barrier.initialised_at)]:
+        if barrier.initialised_at > seen.item(agent_of(barrier.initialised_at)):
             access = Access(0, self.clock[ORDERED], seen, "mbarrier-init-fence")
             what = f"this uses {barrier.name}, initialised"
             raise self.cluster.agents.conflict(what, barrier.initialised_at, access)

@@ -7,12 +7,13 @@ marks the undefined bytes, or None when there are none.
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from .errors import SimulationError
-from .lanes import Array
+from .lanes import Array, any_of
 from .ordering import Access, Agents, History
 
 # A generic address is a global one, or an offset into one of these windows.
@@ -22,6 +23,8 @@ RANK_SHIFT = 24  # A shared address holds its block's rank in the cluster from t
 SHARED_START = 1024  # The hardware reserves what lies below.
 _WIDEST = 32
 _GARBAGE = 0xCD
+
+Loaded = tuple[Array, Array | None]
 
 
 def check_alignment(addresses: Array | int, size: int, space: str) -> None:
@@ -52,16 +55,15 @@ class GlobalMemory:
 
     def check_range(self, addresses: Array, sizes: Array | int) -> None:
         outside = addresses > self._limits.take(self._starts.searchsorted(addresses, "right")) - sizes
-        if np.count_nonzero(outside):
+        if any_of(outside):
             address = int(addresses[outside][0])
             message = f"the global access at {address:#x} is not inside any tensor"
             if self._spans:
                 start, end = min(self._spans, key=lambda span: min(abs(edge - address) for edge in span))
                 message += f"; it is at byte {address - start} of the nearest, which spans {end - start}"
             raise SimulationError("bounds", message)
-        if any(
-            np.count_nonzero((addresses < end) & (addresses + sizes > start))
-            for start, end in self._unsettled
+        if self._unsettled and any(
+            any_of((addresses < end) & (addresses + sizes > start)) for start, end in self._unsettled
         ):
             raise SimulationError(
                 "dependent-launch",
@@ -90,10 +92,47 @@ class GlobalMemory:
 
 
 def refuse_undefined(undefined: Array | None) -> None:
-    if undefined is not None and np.count_nonzero(undefined):
+    if undefined is not None and any_of(undefined):
         raise SimulationError(
             "poison", "a value stored to global memory depends on a register or memory that was never written"
         )
+
+
+class Pieces:
+    """So many bytes at each of some on-chip addresses, with all that follows from those alone."""
+
+    def __init__(self, addresses: Array, size: int) -> None:
+        self.addresses, self.size, self.rows = addresses, size, addresses // size
+        self.start, self.end = int(np.minimum.reduce(addresses)), int(np.maximum.reduce(addresses)) + size
+        self.are_aligned = not np.count_nonzero(addresses & (size - 1))
+        self._cells = {size: self.rows}
+
+    def cells(self, cell: int) -> Array:
+        """The numbers of the cells of that size which they touch."""
+        if cell not in self._cells:
+            parts = np.arange(max(1, self.size // cell))
+            self._cells[cell] = (parts[:, None] + self.addresses // cell).ravel()
+        return self._cells[cell]
+
+
+def by_rank(addresses: Array, size: int) -> list[tuple[int, Array | slice, Pieces]]:
+    """For each block that shared addresses name: its rank, which of them, and their pieces there."""
+    return _by_rank(addresses.tobytes(), size)
+
+
+@functools.lru_cache(maxsize=8192)
+def _by_rank(packed: bytes, size: int) -> list[tuple[int, Array | slice, Pieces]]:
+    """Every block, and every lap of a ring, comes to the same addresses again."""
+    ranks, offsets = np.divmod(np.frombuffer(packed, np.int64), 1 << RANK_SHIFT)
+    distinct = set(ranks.tolist())
+    choices = {rank: slice(None) if len(distinct) == 1 else ranks == rank for rank in distinct}
+    return [(rank, chosen, Pieces(offsets[chosen], size)) for rank, chosen in choices.items()]
+
+
+@functools.cache
+def _opaque(size: int) -> np.dtype[np.void]:
+    """NumPy assigns items of this type several times as fast as rows of so many bytes."""
+    return np.dtype(f"V{size}")
 
 
 class Memory:
@@ -104,29 +143,30 @@ class Memory:
         self.bytes = np.full(end // _WIDEST * _WIDEST + _WIDEST, _GARBAGE, np.uint8)
         self.undefined = np.ones(len(self.bytes), bool)
 
-    def check(self, addresses: Array, size: int) -> None:
-        outside = (addresses < self._start) | (addresses > self._end - size)
-        if np.count_nonzero(outside):
+    def check(self, pieces: Pieces) -> None:
+        addresses, size = pieces.addresses, pieces.size
+        if pieces.start < self._start or pieces.end > self._end:
+            outside = (addresses < self._start) | (addresses > self._end - size)
             raise SimulationError(
                 "bounds",
                 f"{size} bytes at {self._space} address {addresses[outside][0]:#x} "
                 f"are not inside {self._start:#x} to {self._end:#x}",
             )
-        check_alignment(addresses, size, self._space)
+        if not pieces.are_aligned:
+            check_alignment(addresses, size, self._space)
 
-    def get(self, addresses: Array, size: int) -> tuple[Array, Array | None]:
-        """Reads checked addresses."""
-        rows = addresses // size
-        undefined = self.undefined.reshape(-1, size).take(rows, axis=0)
-        data = self.bytes.reshape(-1, size).take(rows, axis=0)
-        return data, undefined if np.count_nonzero(undefined) else None
+    def get(self, pieces: Pieces) -> Loaded:
+        """Reads checked pieces."""
+        rows, size = pieces.rows, pieces.size
+        undefined = self.undefined.reshape(-1, size).take(rows, 0)
+        return self.bytes.reshape(-1, size).take(rows, 0), undefined if any_of(undefined) else None
 
-    def put(self, addresses: Array, data: Array, undefined: Array | None) -> None:
-        """Writes checked addresses."""
-        size = data.shape[1]
-        rows = addresses // size
-        self.bytes.reshape(-1, size)[rows] = data
-        self.undefined.reshape(-1, size)[rows] = False if undefined is None else undefined
+    def put(self, pieces: Pieces, data: Array, undefined: Array | None) -> None:
+        """Writes checked pieces."""
+        rows, item = pieces.rows, _opaque(pieces.size)
+        self.bytes.view(item)[rows] = data.ravel().view(item)
+        flags = np.zeros(1, item) if undefined is None else undefined.ravel().view(item)
+        self.undefined.view(item)[rows] = flags
 
 
 class SharedMemory(Memory):
@@ -138,21 +178,20 @@ class SharedMemory(Memory):
         self._cell = 4
         self.history = History(agents, "shared memory", len(self.bytes) // self._cell)
 
-    def _cells(self, addresses: Array, size: int) -> Array:
-        self.check(addresses, size)
-        starts = addresses // self._cell
-        return starts if size <= self._cell else (np.arange(size // self._cell)[:, None] + starts).ravel()
+    def announce_read(self, pieces: Pieces, access: Access) -> None:
+        self.check(pieces)
+        self.history.read(pieces.cells(self._cell), access)
 
-    def announce_read(self, addresses: Array, size: int, access: Access) -> None:
-        self.history.read(self._cells(addresses, size), access)
+    def announce_write(self, pieces: Pieces, access: Access) -> None:
+        self.check(pieces)
+        if pieces.size < self._cell:
+            self.history.subdivide(self._cell // pieces.size)
+            self._cell = pieces.size
+        self.history.write(pieces.cells(self._cell), access)
 
     def reserve(self, offset: int, line: int | None) -> None:
         """Gives eight bytes to the mbarrier that `line` initialises, or with None takes them back."""
-        self.history.reserve(self._cells(np.array([offset]), 8), line)
+        ((_, _, pieces),) = by_rank(np.array([offset]), 8)
+        self.check(pieces)
+        self.history.reserve(pieces.cells(self._cell), line)
         self.undefined[offset : offset + 8] = True
-
-    def announce_write(self, addresses: Array, size: int, access: Access) -> None:
-        if size < self._cell:
-            self.history.subdivide(self._cell // size)
-            self._cell = size
-        self.history.write(self._cells(addresses, size), access)

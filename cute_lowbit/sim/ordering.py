@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .errors import SimulationError, unsupported
-from .lanes import Array
+from .lanes import Array, any_of
 
 ORDERED = 0  # it has happened
 VISIBLE = 1  # and was released: ordinary loads see it
@@ -22,6 +22,7 @@ TMEM_FENCED = 4  # and passed tcgen05.fence::before_thread_sync
 _ROWS = 5
 
 _AGENT_SHIFT, _TIME_SHIFT = 48, 20
+_AGENT_SHIFTS = np.array(_AGENT_SHIFT)  # NumPy takes as long to convert an int as to shift by it.
 _ANY_LINE = (1 << _TIME_SHIFT) - 1
 _NEVER = 1 << _TIME_SHIFT  # the time of agent 0 that no clock reaches
 
@@ -92,6 +93,7 @@ class History:
         self._reads = np.zeros((0, cells), np.int64)
         self._row_of: dict[int, int] = {}
         self._readers = np.zeros(0, np.intp)
+        self._last_reads = np.zeros(0, np.int64)  # each reader's latest, of any cell
         self.latest: dict[int, int] = {}  # each agent's last access to any cell
 
     def subdivide(self, parts: int) -> None:
@@ -103,13 +105,17 @@ class History:
         agent = agent_of(access.stamp)
         if agent not in self._row_of:
             self._add_reader(agent)
-        self._reads[self._row_of[agent]][cells] = self.latest[agent] = access.stamp
+        row = self._row_of[agent]
+        self._reads[row][cells] = self.latest[agent] = access.stamp
+        if access.stamp > self._last_reads.item(row):
+            self._last_reads[row] = access.stamp
 
     def write(self, cells: Array, access: Access) -> None:
         self._check_writes(cells, access, "overwrites")
-        if self._row_of:
-            reads = self._reads[: len(self._readers)].take(cells, axis=1).max(axis=1)
-            self._refuse(reads, access.seen.take(self._readers), access, "overwrites", "read")
+        known = access.seen[self._readers]
+        if any_of(self._last_reads > known):
+            reads = np.maximum.reduce(self._reads[: len(known)].take(cells, axis=1), axis=1)
+            self._refuse(reads, known, access, "overwrites", "read")
         self._writes[cells] = self.latest[agent_of(access.stamp)] = access.stamp
 
     def reserve(self, cells: Array, line: int | None) -> None:
@@ -117,12 +123,12 @@ class History:
         self._writes[cells] = 0 if line is None else _NEVER | line
 
     def _check_writes(self, cells: Array, access: Access, verb: str) -> None:
-        writes = self._writes.take(cells)
-        self._refuse(writes, access.seen.take(writes >> _AGENT_SHIFT), access, verb, "written")
+        writes = self._writes[cells]
+        self._refuse(writes, access.seen[writes >> _AGENT_SHIFTS], access, verb, "written")
 
     def _refuse(self, earlier: Array, known: Array, access: Access, verb: str, participle: str) -> None:
         unknown = earlier > known
-        if np.count_nonzero(unknown):
+        if any_of(unknown):
             suspects = earlier[unknown]
             unordered = suspects > access.ordered.take(suspects >> _AGENT_SHIFT)
             what = f"this {verb} {self._memory} {participle}"
@@ -135,4 +141,5 @@ class History:
             grown[:count] = self._reads
             self._reads = grown
         self._row_of[agent] = count
-        self._readers = np.append(self._readers, agent)
+        self._readers = np.array(list(self._row_of), np.intp)
+        self._last_reads = np.append(self._last_reads, 0)

@@ -5,6 +5,7 @@ usual case, zero, costs one test. Above those bits is the number of the `wgmma` 
 the register, if any; moves carry that number along and every other use refuses it.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,12 @@ _REPEAT = [sum(1 << 32 * byte for byte in range(size)) for size in range(9)]
 def whole(lanes: int, size: int) -> int:
     """Every one of `size` bytes, in these lanes."""
     return lanes * _REPEAT[size]
+
+
+@functools.lru_cache(maxsize=4096)
+def outside(mask: int) -> int:
+    """Every byte of the lanes that are not in `mask`."""
+    return whole(FULL ^ mask, 8)
 
 
 def settled(poison: int) -> int:

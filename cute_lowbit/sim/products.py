@@ -10,7 +10,7 @@ import numpy as np
 from .floats import F32, FORMATS, SCALES, SMALL_FLOATS, Format
 from .lanes import Array
 from .machine import Warp
-from .memory import SharedMemory, swizzle
+from .memory import Pieces, SharedMemory, swizzle
 from .poison import any_along_last
 
 K_BYTES = 32  # What one instruction takes from each row of A and B.
@@ -80,10 +80,11 @@ def multiply_add(a: Matrix, b: Matrix, c: Array, truncates: bool, saturate: bool
     """
     if a.kind in INTEGER_TYPES:
         # 32 products of bytes stay below 2^24, so float32 is exact, and has the fast matmul.
-        left, right = (m.data.view(INTEGER_TYPES[m.kind]).astype(np.float32) for m in (a, b))
-        product = (left @ right.T).astype(np.int32)
+        left = a.data.view(INTEGER_TYPES[a.kind]).astype(np.float32)
+        product = left.dot(b.data.view(INTEGER_TYPES[b.kind]).astype(np.float32).T).astype(np.int32)
         if saturate:
-            return (product.astype(np.int64) + c.view(np.int32)).clip(-(2**31), 2**31 - 1).astype(np.uint32)
+            total = product.astype(np.int64) + c.view(np.int32)
+            return np.minimum(np.maximum(total, -(2**31)), 2**31 - 1).astype(np.uint32)
         return product.view(np.uint32) + c
     if truncates:
         return _truncated_sum(a, b, F32.decode(c))
@@ -103,7 +104,7 @@ def undefined_outputs(a: Matrix, b: Matrix, c: Array | None) -> Array | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _unit_addresses(start: int, leading: int, stride: int, width: int, rows: int, item: int) -> Array:
+def _unit_addresses(start: int, leading: int, stride: int, width: int, rows: int, item: int) -> Pieces:
     """The 16-byte units of an operand: by row and then K, or if `item` is not 0, by K and then row."""
     if not item:
         row, x = np.arange(rows)[:, None], np.arange(0, K_BYTES, 16)
@@ -113,7 +114,7 @@ def _unit_addresses(start: int, leading: int, stride: int, width: int, rows: int
         k, x = np.arange(K_BYTES // item)[:, None], np.arange(0, rows * item, 16)
         next_k, next_rows = (leading, stride) if width == 16 else (stride, leading)
         linear = x // width * next_rows + x % width + k // 8 * next_k + k % 8 * width
-    return swizzle(start + linear, width).ravel()
+    return Pieces(swizzle(start + linear, width).ravel(), 16)
 
 
 class SharedOperand:
@@ -128,7 +129,7 @@ class SharedOperand:
         self._units = _unit_addresses(start, leading, stride, width, rows, self._item)
 
     def announce(self, warp: Warp, at: int) -> None:
-        self._memory.announce_read(self._units, 16, warp.reading_by_proxy(at))
+        self._memory.announce_read(self._units, warp.reading_by_proxy(at))
 
     def _by_row(self, units: Array) -> Array:
         if self._item:
@@ -136,6 +137,6 @@ class SharedOperand:
         return np.ascontiguousarray(units).reshape(self._rows, K_BYTES)
 
     def read(self) -> Matrix:
-        data, undefined = self._memory.get(self._units, 16)
+        data, undefined = self._memory.get(self._units)
         bad_rows = None if undefined is None else any_along_last(self._by_row(undefined))
         return Matrix(self._by_row(data), self._kind, bad_rows)

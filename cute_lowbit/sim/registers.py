@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Hashable
@@ -11,7 +12,7 @@ import numpy as np
 
 from . import poison
 from .errors import unsupported
-from .lanes import FULL, LANE, Array
+from .lanes import FULL, LANE, Array, broadcast
 from .machine import Warp
 from .memory import RANK_SHIFT
 from .ptx import Kernel, Scope, integer
@@ -21,11 +22,13 @@ _FLOAT_BITS = re.compile(r"0f[\da-f]{8}|0d[\da-f]{16}", re.I)
 _DECIMAL = re.compile(r"-?\d+\.\d*(e[-+]?\d+)?", re.I)
 
 
+@functools.cache
 def size_of(kind: str) -> int:
     """The bytes in a PTX type, such as `s32`, `bf16x2` or `pred`."""
     return 1 if kind == "pred" else math.prod(map(int, re.findall(r"\d+", kind))) // 8
 
 
+@functools.cache
 def storage(kind: str) -> np.dtype[Any]:
     return np.dtype(bool if kind == "pred" else f"u{size_of(kind)}")
 
@@ -79,6 +82,7 @@ def _variable_address(name: str) -> _Special:
     return address
 
 
+@functools.lru_cache(maxsize=4096)
 def literal(text: str, kind: str) -> int | None:
     """The bits of a number, or None if `text` is not one."""
     if not text.startswith(tuple("-0123456789")):
@@ -109,11 +113,11 @@ class RegisterFile:
     def slot(self, name: str, scope: Scope, kind: str) -> int:
         """`kind` gives a type to whatever has no declared one."""
         declared = scope.find_register(name)
-        key = (name, declared or storage(kind), literal(name, kind))
-        if key not in self._slots:
-            self._slots[key] = len(self._values)
+        key = (name, declared) if declared else (name, storage(kind), literal(name, kind))
+        if (slot := self._slots.get(key)) is None:
+            slot = self._slots[key] = len(self._values)
             self._add(name, declared[1] if declared else kind, is_register=bool(declared) or name == "_")
-        return self._slots[key]
+        return slot
 
     def _add(self, name: str, kind: str, is_register: bool) -> None:
         bits = 0xCDCDCDCDCDCDCDCD if is_register else literal(name, kind)
@@ -123,10 +127,11 @@ class RegisterFile:
             self._specials[len(self._values)] = _SPECIALS[name]
         elif bits is None:
             raise unsupported(f"the operand {name}")
-        self._values.append(np.full(32, bits or 0, np.uint64).astype(storage(kind)))
+        self._values.append(broadcast(bits or 0, storage(kind)))
         self._poison.append(poison.whole(FULL, size_of(kind)) if is_register else 0)
 
     def install(self, warp: Warp) -> None:
         warp.values, warp.poison = self._values.copy(), self._poison.copy()
         for slot, special in self._specials.items():
-            warp.values[slot] = np.full(32, special(warp)).astype(self.dtype(slot))
+            value, dtype = special(warp), self.dtype(slot)
+            warp.values[slot] = broadcast(value, dtype) if isinstance(value, int) else value.astype(dtype)

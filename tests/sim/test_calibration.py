@@ -182,7 +182,7 @@ MISTAKES = {
 @pytest.fixture
 def fresh_decoding():
     """Decoded programs and address tables hold on to the semantics that they were made with."""
-    caches = (program.load, tcgen05._layout, products._unit_addresses)
+    caches = (program.load, tcgen05._layout, products._unit_addresses, bulk_copies._units)
     for cache in caches:
         cache.cache_clear()
     yield

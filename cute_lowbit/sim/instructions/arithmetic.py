@@ -13,7 +13,8 @@ from .elementwise import Function, compute, dtype_of, elementwise, signed_if
 
 
 def _quotient(a: Array, b: Array) -> Array:
-    return np.where(b == 0, ~b, (a - np.fmod(a, b)) // b)
+    quotient = (a if a.dtype.kind == "u" else a - np.fmod(a, b)) // b
+    return quotient if np.count_nonzero(b) == len(b) else np.where(b == 0, ~b, quotient)
 
 
 _SIGNLESS: dict[str, Function] = {"add": np.add, "sub": np.subtract, "neg": np.negative}
@@ -45,7 +46,8 @@ def _multiplier(kind: str, part: str) -> Function:
         return a.view(narrow).astype(wide) * b.view(narrow).astype(wide)
 
     if part == "wide":
-        return lambda a, b: full(a, b).view(f"u{2 * size}")
+        result = np.dtype(f"u{2 * size}")
+        return lambda a, b: full(a, b).view(result)
     return lambda a, b: (full(a, b) >> 8 * size).astype(narrow).view(storage(kind))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import poison
 from ..decoding import Instruction, Step, decodes
-from ..lanes import FULL, LANE, Array
+from ..lanes import FULL, LANE, Array, broadcast
 from ..registers import size_of, storage
 from .elementwise import Function, Taint, bytewise, dtype_of, elementwise
 
@@ -48,15 +48,16 @@ def _truth_table(table: int) -> Function:
     for bit in (1, 2, 4):
         coefficients = [c ^ coefficients[row ^ bit] if row & bit else c for row, c in enumerate(coefficients)]
     terms = [[n for n in range(3) if row & 4 >> n] for row in range(1, 8) if coefficients[row]]
-    start = np.full(32, FULL * coefficients[0], np.uint32)
+    zero = np.zeros(32, np.uint32)
+    start, products = ~zero if coefficients[0] else zero, [(term[0], term[1:]) for term in terms]
 
     def evaluate(*sources: Array) -> Array:
         result = start
-        for first, *others in terms:
+        for first, others in products:
             product = sources[first]
             for other in others:
                 product = product & sources[other]
-            result = result ^ product
+            result = product if result is zero else result ^ product
         return result
 
     return evaluate
@@ -91,7 +92,7 @@ def _shift(instruction: Instruction) -> Step:
             [kind, "u32"],
         )
     bits = min(constant, 64)
-    amount = np.full(32, bits, dtype)
+    amount = broadcast(bits, dtype)
     if dtype != register:
         return elementwise(
             instruction, lambda a: shift(a.view(dtype), amount).view(register), [kind], constants=1

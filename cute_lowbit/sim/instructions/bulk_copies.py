@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -13,12 +15,21 @@ from ..errors import SimulationError
 from ..lanes import Array
 from ..machine import Block, Warp
 from ..mbarrier import MBarrier
-from ..memory import WINDOW_SHIFT, WINDOWS, check_alignment, refuse_undefined, swizzle
+from ..memory import (
+    WINDOW_SHIFT,
+    WINDOWS,
+    Loaded,
+    Pieces,
+    by_rank,
+    check_alignment,
+    refuse_undefined,
+    swizzle,
+)
 from ..ordering import stamp
 from ..ptx import Address
 from ..work import Stream
 from .barriers import SHARED_SPACES
-from .loads_stores import Loaded, stored_value
+from .loads_stores import stored_value
 
 
 class _Tile(NamedTuple):
@@ -29,10 +40,15 @@ class _Tile(NamedTuple):
     swizzle: int
     alignment: int  # that its place in shared memory needs
 
-    def units(self, start: int) -> Array:
-        """The shared address of each 16 bytes."""
+    def units(self, start: int) -> Pieces:
+        """Where each 16 bytes lie in shared memory."""
         check_alignment(start, self.alignment, "shared")
-        return swizzle(np.arange(start, start + int(np.prod(self.shape)), 16), self.swizzle)
+        return _units(start, math.prod(self.shape), self.swizzle)
+
+
+@functools.lru_cache(maxsize=256)
+def _units(start: int, size: int, width: int) -> Pieces:
+    return Pieces(swizzle(np.arange(start, start + size, 16), width), 16)
 
 
 _TileReader = Callable[[Warp, int], _Tile]
@@ -40,12 +56,11 @@ _TileReader = Callable[[Warp, int], _Tile]
 
 def _read_map(warp: Warp, address: int) -> tensor_map.TensorMap:
     check_alignment(address, 64, "tensor map")
-    offsets = np.arange(0, tensor_map.MEANINGFUL_BYTES, 16)
     if address >> WINDOW_SHIFT == WINDOWS["param"]:
-        offsets += address - (WINDOWS["param"] << WINDOW_SHIFT)
-        warp.device.parameters.check(offsets, 16)
-        return tensor_map.decode(warp.device.parameters.get(offsets, 16)[0].tobytes())
-    return tensor_map.decode(warp.memory.load(address + offsets, 16)[0].tobytes())
+        units = _units(address - (WINDOWS["param"] << WINDOW_SHIFT), tensor_map.MEANINGFUL_BYTES, 16)
+        warp.device.parameters.check(units)
+        return tensor_map.decode(warp.device.parameters.get(units)[0].tobytes())
+    return tensor_map.decode(warp.memory.view(address, [tensor_map.MEANINGFUL_BYTES], [1]).tobytes())
 
 
 def _tensor_tile(instruction: Instruction, operand: int) -> _TileReader:
@@ -88,23 +103,17 @@ def _issuers(warp: Warp, mask: int, addresses: Array, rule: str) -> Iterator[tup
 
 
 def _deliver(
-    warp: Warp,
-    barrier: MBarrier,
-    block: Block,
-    offsets: Array,
-    size: int,
-    read: Callable[[], Loaded],
-    line: int,
+    warp: Warp, barrier: MBarrier, block: Block, pieces: Pieces, read: Callable[[], Loaded], line: int
 ) -> None:
-    """Starts writing `size` bytes at each offset, which count towards the barrier when they land."""
+    """Starts writing the pieces, which count towards the barrier when they land."""
     time = barrier.time
-    block.shared.announce_write(offsets, size, warp.writing(stamp(barrier.agent, time, line)))
+    block.shared.announce_write(pieces, warp.writing(stamp(barrier.agent, time, line)))
 
     def land() -> None:
         if barrier.time != time:
             raise SimulationError("mbarrier", f"the copy of line {line} outlasts its phase of {barrier.name}")
-        block.shared.put(offsets, *read())
-        barrier.expect_bytes(-size * len(offsets))
+        block.shared.put(pieces, *read())
+        barrier.expect_bytes(-pieces.size * len(pieces.rows))
 
     warp.submit(Stream(barrier.agent), line, land)  # Deliveries keep no order among themselves.
 
@@ -120,7 +129,7 @@ def _start_load(
 
     barrier = warp.mbarrier(*signal, asynchronous=True)
     barrier.record(warp.release())
-    _deliver(warp, barrier, block, tile.units(start), 16, read, line)
+    _deliver(warp, barrier, block, tile.units(start), read, line)
 
 
 def _load(instruction: Instruction, read_tile: _TileReader, operands: int) -> Step:
@@ -156,11 +165,11 @@ def _start_store(warp: Warp, tile: _Tile, address: int, line: int) -> None:
     (block, start), stream = warp.locate(address), warp.stream("bulk store")
     units = tile.units(start)
     stream.issued += 1
-    block.shared.announce_read(units, 16, warp.reading_by_proxy(stamp(stream.agent, stream.issued, line)))
+    block.shared.announce_read(units, warp.reading_by_proxy(stamp(stream.agent, stream.issued, line)))
 
     def land() -> None:
         if tile.inside:
-            (data, undefined), (part, view) = block.shared.get(units, 16), tile.inside
+            (data, undefined), (part, view) = block.shared.get(units), tile.inside
             refuse_undefined(None if undefined is None else undefined.reshape(tile.shape)[part])
             view[...] = data.reshape(tile.shape)[part]
 
@@ -214,9 +223,9 @@ def _send(instruction: Instruction) -> Step:
     def run(warp: Warp, mask: int) -> None:
         signalled, offset = warp.locate(read_barrier(warp, mask), remote=True)
         barrier, value = warp.mbarrier(signalled, offset, asynchronous=True), read_value(warp, mask)
-        for block, _, offsets in warp.locate_all(lanes.active(destination(warp, mask), mask), remote=True):
-            if block is not signalled:
+        for rank, _, pieces in by_rank(lanes.active(destination(warp, mask), mask), size):
+            if warp.peer(rank) is not signalled:
                 raise SimulationError("mbarrier", "the mbarrier is not in the block that receives the store")
-            _deliver(warp, barrier, block, offsets, size, lambda: value, instruction.line)
+            _deliver(warp, barrier, signalled, pieces, lambda: value, instruction.line)
 
     return run

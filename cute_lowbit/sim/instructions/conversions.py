@@ -102,8 +102,8 @@ def _to_small_floats(instruction: Instruction, to: str) -> Step:
     count, register = len(SMALL_FLOATS[to]), instruction.dtype(instruction.slot(instruction.operands[0]))
 
     def convert(*sources: Array) -> Array:
-        upper, lower = (nearest_small_float(F32.decode(each), to) for each in sources)
-        return (upper * count + lower).astype(register)
+        codes = nearest_small_float(F32.decode(np.array(sources)), to)
+        return (codes[0] * count + codes[1]).astype(register)
 
     return elementwise(instruction, convert, ["f32"] * 2)
 
@@ -122,12 +122,11 @@ def _convert(instruction: Instruction) -> Step:
     if to.endswith("x2"):
         if FORMATS.get(source) is not F32:
             raise instruction.unknown()
-        return elementwise(
-            instruction,
-            lambda a, b: convert(a).astype(np.uint32) << 16 | convert(b),
-            [source] * 2,
-            _packed(2),
-        )
+
+        def convert_both(upper: Array, lower: Array) -> Array:
+            return convert(np.array((lower, upper)).T.ravel()).view(np.uint32)
+
+        return elementwise(instruction, convert_both, [source] * 2, _packed(2))
     # Either register may be wider than its type: the source is cut and the result is extended.
     register = instruction.dtype(instruction.slot(instruction.operands[0]))
     used = min(size_of(source), size_of(to)) if family is _between_integers else size_of(source)

@@ -9,7 +9,7 @@ from ..decoding import Instruction, Reader, Step, decodes
 from ..errors import SimulationError
 from ..lanes import Array
 from ..machine import Warp
-from ..memory import GlobalMemory, check_alignment
+from ..memory import GlobalMemory, by_rank, check_alignment
 from ..ordering import PROXY_FENCED, stamp
 from .barriers import barrier_address
 from .loads_stores import CACHE_HINTS
@@ -22,16 +22,19 @@ def _source_sizes(instruction: Instruction, size: int) -> Reader | None:
         return None
     read = instruction.defined(extras[0], "u32", "the source size")
     if instruction.dtype(instruction.slot(extras[0])) == np.bool_:
-        return lambda warp, mask: np.where(read(warp, mask), 0, size)
+        return lambda warp, mask: ~read(warp, mask) * size
     return lambda warp, mask: read(warp, mask).astype(np.int64)
 
 
 def _load_prefixes(memory: GlobalMemory, addresses: Array, sizes: Array, size: int) -> Array:
-    if sizes.max() > size:
+    whole = sizes == size
+    if not lanes.any_of(~whole):
+        return memory.load(addresses, size)[0]
+    if lanes.any_of(sizes > size):
         raise SimulationError("shape", f"a source size of {sizes.max()} exceeds the copy's {size} bytes")
-    data, whole = np.zeros((len(addresses), size), np.uint8), sizes == size
+    data = np.zeros((len(addresses), size), np.uint8)
     data[whole] = memory.load(addresses[whole], size)[0]
-    for row in np.flatnonzero(sizes % size):
+    for row in (sizes % size).nonzero()[0].tolist():
         check_alignment(addresses[row], size, "global")
         data[row, : sizes[row]] = memory.view(int(addresses[row]), [int(sizes[row])], [1])
     return data
@@ -54,10 +57,11 @@ def _copy(instruction: Instruction) -> Step:
             data = memory.load(sources, size)[0]
         stream = warp.stream("cp.async")
         stream.issued += 1
-        ((block, _, offsets),) = warp.locate_all(lanes.active(destination(warp, mask), mask), remote=False)
+        parts = by_rank(lanes.active(destination(warp, mask), mask), size)
+        ((block, pieces),) = [(warp.peer(rank, remote=False), pieces) for rank, _, pieces in parts]
         at = stamp(stream.agent, stream.issued, instruction.line)
-        block.shared.announce_write(offsets, size, warp.writing(at))
-        warp.submit(stream, instruction.line, lambda: block.shared.put(offsets, data, None))
+        block.shared.announce_write(pieces, warp.writing(at))
+        warp.submit(stream, instruction.line, lambda: block.shared.put(pieces, data, None))
 
     return run
 

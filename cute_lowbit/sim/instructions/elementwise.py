@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ Function = Callable[..., Array]
 Taint = Callable[[list[int], list[Array]], int]
 
 
+@functools.cache
 def dtype_of(kind: str) -> np.dtype[Any]:
     return np.dtype(f"i{size_of(kind)}") if kind[0] == "s" else storage(kind)
 
@@ -27,7 +29,12 @@ def signed_if(kind: str, function: Function) -> Function:
     if kind[0] != "s":
         return function
     signed, unsigned = dtype_of(kind), storage(kind)
-    return lambda *sources: function(*[source.view(signed) for source in sources]).view(unsigned)
+
+    def on_signed(a: Array, b: Array | None = None) -> Array:
+        result = function(a.view(signed)) if b is None else function(a.view(signed), b.view(signed))
+        return result.view(unsigned)
+
+    return on_signed
 
 
 def bytewise(poisons: list[int], values: list[Array] | None = None) -> int:
@@ -38,6 +45,7 @@ def bytewise(poisons: list[int], values: list[Array] | None = None) -> int:
     return poison.settled(result)
 
 
+@functools.cache
 def in_parts(size: int, parts: int = 1) -> Taint:
     """The result is `parts` numbers of `size` bytes, each depending on all of that part of the sources."""
 
@@ -75,8 +83,14 @@ def compute(
     spread = taint or in_parts(instruction.dtype(result).itemsize)
 
     def general(warp: Warp, mask: int) -> None:
-        values, poisons = [warp.values[s] for s in sources], [warp.poison[s] for s in sources]
-        warp.write(result, function(*values), mask, spread(poisons, values) if any(poisons) else 0)
+        values, undefined = [], 0
+        for source in sources:
+            values.append(warp.values[source])
+            undefined |= warp.poison[source]
+        # Under a branch, most registers are undefined in the other lanes, and only there.
+        if undefined := undefined & ~poison.outside(mask):
+            undefined = spread([warp.poison[source] for source in sources], values)
+        warp.write(result, function(*values), mask, undefined)
 
     # Most of a simulation is spent in these three, so they are spelled out.
     a, b, c = (*sources, 0, 0)[:3]

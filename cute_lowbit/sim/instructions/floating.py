@@ -9,7 +9,7 @@ import numpy as np
 
 from ..decoding import Instruction, Step, decodes
 from ..floats import BF16, FORMATS, ROUNDINGS, Format, sticky_sum
-from ..lanes import Array
+from ..lanes import Array, any_of
 from ..registers import size_of, storage
 from .elementwise import Function, elementwise, in_parts
 
@@ -54,7 +54,7 @@ def _operation(instruction: Instruction, rounding: str) -> tuple[Function, int]:
         return lambda a, b, c: add(a * b, c), 3
     if name in ("add", "sub") and rounding != "rn":
         return add if name == "add" else lambda a, b: add(a, -b), 2
-    if name not in _UNARY | _BINARY:
+    if name not in _UNARY and name not in _BINARY:
         raise instruction.unknown()
     return (_UNARY[name], 1) if name in _UNARY else (_BINARY[name], 2)
 
@@ -66,6 +66,8 @@ def reader(number: Format, flushes: bool) -> Function:
 def writer(instruction: Instruction, number: Format, rounding: str, flushes: bool) -> Function:
     """Clamps, rounds and flushes a result as the instruction's modifiers ask."""
     clamps = [instruction.take(name) for name in ("sat", "relu", "satfinite")]
+    if rounding == "rn" and not flushes and not any(clamps):
+        return number.encode
 
     def write(values: Array) -> Array:
         if clamps[0]:
@@ -86,7 +88,7 @@ def _native(operation: Function, number: Format, register: np.dtype[Any], genera
 
     def function(a: Array, b: Array) -> Array:
         result = operation(a.view(dtype), b.view(dtype))
-        return general(a, b) if np.count_nonzero(np.isnan(result)) else result.view(register)
+        return general(a, b) if any_of(np.isnan(result)) else result.view(register)
 
     return function
 

@@ -12,7 +12,7 @@ from ..errors import SimulationError, unsupported
 from ..floats import FORMATS
 from ..lanes import FULL, Array
 from ..machine import Warp
-from ..memory import WINDOW_SHIFT, WINDOWS
+from ..memory import WINDOW_SHIFT, WINDOWS, Loaded, Pieces, by_rank
 from ..registers import size_of, storage
 from .elementwise import Function, dtype_of, signed_if
 
@@ -23,17 +23,19 @@ CACHE_HINTS = {
     *(f"{level}::{policy}" for level in ("L1", "L2") for policy in _EVICTION),
 }
 SCOPES = ("cta", "cluster", "gpu", "sys")
-_SEMANTICS = ("weak", "volatile", "relaxed", "acquire", *SCOPES)
+_IGNORED = {"weak", "volatile", "relaxed", "acquire", *SCOPES, *CACHE_HINTS}
 _SPACE_OF_WINDOW = {window: space for space, window in WINDOWS.items() if space != "const"}
-
-Loaded = tuple[Array, Array | None]
 
 
 def load_shared(warp: Warp, addresses: Array, size: int, line: int, remote: bool = False) -> Loaded:
+    parts, access = by_rank(addresses, size), warp.reading(warp.stamp(line))
     data, undefined = np.empty((len(addresses), size), np.uint8), None
-    for block, chosen, offsets in warp.locate_all(addresses, remote):
-        block.shared.announce_read(offsets, size, warp.reading(warp.stamp(line)))
-        data[chosen], bad = block.shared.get(offsets, size)
+    for rank, chosen, pieces in parts:
+        memory = warp.peer(rank, remote).shared
+        memory.announce_read(pieces, access)
+        if len(parts) == 1:
+            return memory.get(pieces)
+        data[chosen], bad = memory.get(pieces)
         if bad is not None:
             undefined = np.zeros(data.shape, bool) if undefined is None else undefined
             undefined[chosen] = bad
@@ -42,9 +44,10 @@ def load_shared(warp: Warp, addresses: Array, size: int, line: int, remote: bool
 
 def store_shared(warp: Warp, addresses: Array, value: Loaded, line: int, remote: bool = False) -> None:
     data, undefined = value
-    for block, chosen, offsets in warp.locate_all(addresses, remote):
-        block.shared.announce_write(offsets, data.shape[1], warp.writing(warp.stamp(line)))
-        block.shared.put(offsets, data[chosen], None if undefined is None else undefined[chosen])
+    for rank, chosen, pieces in by_rank(addresses, data.shape[1]):
+        memory = warp.peer(rank, remote).shared
+        memory.announce_write(pieces, warp.writing(warp.stamp(line)))
+        memory.put(pieces, data[chosen], None if undefined is None else undefined[chosen])
 
 
 class _Location:
@@ -53,14 +56,14 @@ class _Location:
     def __init__(self, instruction: Instruction, operand: int, size: int) -> None:
         spelling = instruction.take(*SPACES)
         self._releases = bool(instruction.take("release", "acq_rel"))
-        instruction.ignore({*CACHE_HINTS, *_SEMANTICS})
-        self._space = SPACES[spelling] if spelling else None
+        instruction.ignore(_IGNORED)
+        self.space = SPACES[spelling] if spelling else None
         self._remote = spelling in (None, "shared::cluster")
         self._read = instruction.address(instruction.operands[operand])
         self._size, self._line = size, instruction.line
 
     def resolve(self, warp: Warp, mask: int) -> tuple[str, Array]:
-        space, addresses = self._space, lanes.active(self._read(warp, mask), mask)
+        space, addresses = self.space, lanes.active(self._read(warp, mask), mask)
         if space is None:
             window = int(addresses[0]) >> WINDOW_SHIFT
             space = _SPACE_OF_WINDOW.get(window, "global")
@@ -84,8 +87,8 @@ class _Location:
         if space in ("global", "const"):
             return warp.memory.load(addresses, self._size)
         memory = warp.local if space == "local" else warp.device.parameters
-        memory.check(addresses, self._size)
-        return memory.get(addresses, self._size)
+        memory.check(pieces := Pieces(addresses, self._size))
+        return memory.get(pieces)
 
     def store(self, warp: Warp, mask: int, value: Loaded) -> None:
         space, addresses = self.resolve(warp, mask)
@@ -95,8 +98,8 @@ class _Location:
             warp.memory.store(addresses, *value)
             warp.unreleased |= mask
         elif space == "local":
-            warp.local.check(addresses, self._size)
-            warp.local.put(addresses, *value)
+            warp.local.check(pieces := Pieces(addresses, self._size))
+            warp.local.put(pieces, *value)
         else:
             raise SimulationError("bounds", f"{space} memory is read-only")
 
@@ -115,13 +118,26 @@ def _load(instruction: Instruction) -> Step:
     register = max((instruction.dtype(slot) for slot in results), key=lambda each: each.itemsize)
     location = _Location(instruction, 1, size * len(results))
 
+    def registers(data: Array, mask: int) -> Array:
+        return lanes.expand(data, mask).view(dtype).T.astype(register, "C")
+
     def run(warp: Warp, mask: int) -> None:
         data, undefined = location.load(warp, mask)
         if undefined is not None:
             undefined = lanes.expand(undefined, mask).reshape(32, -1, size).transpose(1, 0, 2)
-        warp.write_all(results, lanes.expand(data, mask).view(dtype).T.astype(register, "C"), mask, undefined)
+        warp.write_all(results, registers(data, mask), mask, undefined)
 
-    return run
+    if location.space != "param":
+        return run
+    base = instruction.defined(instruction.operands[1][0], "b64", "the address")
+
+    def read_parameter(warp: Warp, mask: int) -> None:
+        known, key = warp.device.parameters_read, (location, mask, base(warp, mask).tobytes())
+        if (rows := known.get(key)) is None:
+            rows = known[key] = registers(location.load(warp, mask)[0], mask)
+        warp.write_all(results, rows, mask, None)
+
+    return read_parameter
 
 
 def stored_value(instruction: Instruction) -> tuple[Callable[[Warp, int], Loaded], int]:
@@ -130,7 +146,7 @@ def stored_value(instruction: Instruction) -> tuple[Callable[[Warp, int], Loaded
     dtype, size = storage(kind), size_of(kind)
 
     def read(warp: Warp, mask: int) -> Loaded:
-        values, undefined = warp.read_all(sources, size)
+        values, undefined = warp.read_all(sources, size, mask)
         if undefined is not None:
             undefined = lanes.active(undefined.transpose(1, 0, 2).reshape(32, -1), mask)
         return lanes.active(values.T.astype(dtype, "C").view(np.uint8), mask), undefined
@@ -197,15 +213,17 @@ def _matrix_rows(instruction: Instruction, operand: int) -> tuple[Callable[[Warp
     rows = 8 * int(instruction.require("x1", "x2", "x4")[1])
     window = 0 if instruction.take("shared", "shared::cta") else WINDOWS["shared"] << WINDOW_SHIFT
     read = instruction.address(instruction.operands[operand])
-    return lambda warp: read(warp, FULL >> 32 - rows)[:rows] - window, bool(instruction.take("trans"))
+    mask, start = FULL >> 32 - rows, np.array(window)
+    return lambda warp: read(warp, mask)[:rows] - start, bool(instruction.take("trans"))
 
 
 def _arrange(matrices: Array, transposed: bool, *shape: int) -> Array:
     """Eight rows of eight 16-bit elements are also 32 lanes of two, so this serves in both directions."""
-    elements = matrices.reshape(-1, 8, 8, 2)
-    return np.ascontiguousarray(elements.transpose(0, 2, 1, 3) if transposed else elements).reshape(
-        -1, *shape
-    )
+    if transposed:
+        matrices = (
+            matrices.ravel().view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2).ravel().view(matrices.dtype)
+        )
+    return matrices.reshape(-1, *shape)
 
 
 @decodes("ldmatrix")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -32,13 +33,22 @@ def _fragment(warp: Warp, slots: list[int], kind: str, rows: int) -> Matrix:
     return Matrix(by_row(values.view(np.uint8)), kind, bad_rows)
 
 
+@functools.cache
+def _places(count: int) -> tuple[Array, Array]:
+    """Where a matrix finds its sums among the registers, and the reverse.
+
+    Four lanes share a row. Registers go along by one column, down by 8 rows, then along by 8 columns.
+    """
+    places = np.arange(count).reshape(-1, 2, 2, 8, 4).transpose(1, 3, 0, 4, 2).reshape(16, -1)
+    return places, places.argsort(axis=None).reshape(-1, 32)
+
+
 def _to_matrix(registers: Array) -> Array:
-    """Four lanes share a row. Registers go along by one column, down by 8 rows, then along by 8 columns."""
-    return registers.reshape(-1, 2, 2, 8, 4).transpose(1, 3, 0, 4, 2).reshape(16, -1)
+    return registers.take(_places(registers.size)[0])
 
 
 def _to_registers(matrix: Array) -> Array:
-    return matrix.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
+    return matrix.take(_places(matrix.size)[1])
 
 
 def _accumulate(
@@ -148,10 +158,8 @@ def _a_matrix(instruction: Instruction, kind: str, transposed: bool) -> Callable
     read_all_rows = _shared_matrix(instruction, operand, 64, kind, transposed)
 
     def read(warp: Warp, at: int) -> Matrix:
-        (data, _, undefined, _), rows = (
-            read_all_rows(warp, at),
-            slice(warp.index % 4 * 16, warp.index % 4 * 16 + 16),
-        )
+        data, _, undefined, _ = read_all_rows(warp, at)
+        rows = slice(warp.index % 4 * 16, warp.index % 4 * 16 + 16)
         return Matrix(data[rows], kind, None if undefined is None else undefined[rows])
 
     return read

@@ -15,11 +15,11 @@ from .loads_stores import SPACES
 
 
 def _pack(instruction: Instruction, kind: str, count: int) -> Step:
-    size = size_of(kind) // count
+    size, dtype = size_of(kind) // count, storage(kind)
     parts = instruction.slots(instruction.operands[1], f"b{8 * size}")
 
     def pack(*values: Array) -> Array:
-        return np.array(values).T.ravel().view(storage(kind))
+        return np.array(values).T.ravel().view(dtype)
 
     def taint(poisons: list[int], values: list[Array]) -> int:
         in_flight = max(poisons) & ~poison.BYTES
@@ -51,7 +51,14 @@ def _move(instruction: Instruction) -> Step:
     if isinstance(to, list) and len(to) > 1:
         return _unpack(instruction, kind, len(to))
     result, slot = instruction.slot(to, kind), instruction.slot(source, kind)
-    return lambda warp, mask: warp.write(result, warp.values[slot], mask, warp.poison[slot])
+
+    def run(warp: Warp, mask: int) -> None:
+        values, poisons = warp.values, warp.poison
+        if mask != FULL:
+            return warp.write(result, values[slot], mask, poisons[slot])
+        values[result], poisons[result] = values[slot], poisons[slot]
+
+    return run
 
 
 @decodes("selp")

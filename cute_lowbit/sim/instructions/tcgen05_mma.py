@@ -16,6 +16,7 @@ from ..decoding import Instruction, Step, decodes
 from ..errors import SimulationError, unsupported
 from ..lanes import Array
 from ..machine import Block, Warp
+from ..memory import Pieces
 from ..ordering import TMEM_FENCED, Access, join, stamp
 from ..products import K_BYTES, Matrix, SharedOperand, multiply_add, undefined_outputs
 from ..ptx import Address
@@ -298,8 +299,8 @@ def copied_rows(descriptor: int) -> Array:
     return 16 * ((descriptor & 0x3FFF) + row // 8 * (descriptor >> 32 & 0x3FFF) + row % 8)
 
 
-def _land_copy(block: Block, rows: Array, tile: _Tile) -> None:
-    data, undefined = block.shared.get(rows, 16)
+def _land_copy(block: Block, rows: Pieces, tile: _Tile) -> None:
+    data, undefined = block.shared.get(rows)
     for place, part in zip(tile.raw(), (data, undefined), strict=True):
         place[:] = 0 if part is None else np.tile(part.view(np.uint32), (4, 1))
 
@@ -314,7 +315,7 @@ def _copy(instruction: Instruction) -> Step:
     read_descriptor = instruction.uniform(instruction.operands[1], "b64", "the descriptor")
 
     def run(warp: Warp, mask: int) -> None:
-        stream, rows = _stream(warp, mask), copied_rows(read_descriptor(warp, mask))
+        stream, rows = _stream(warp, mask), Pieces(copied_rows(read_descriptor(warp, mask)), 16)
         stream.issued += 1
         at = stamp(stream.agent, stream.issued, instruction.line)
         access = tmem_access(warp, at)
@@ -323,7 +324,7 @@ def _copy(instruction: Instruction) -> Step:
             access = _pipelined(access, stream)
         for block in _pair(warp, group):
             tile = _Tile(block, read_address(warp, mask), 128, 4)
-            block.shared.announce_read(rows, 16, warp.reading_by_proxy(at))
+            block.shared.announce_read(rows, warp.reading_by_proxy(at))
             tile.memory.history.write(tile.region, access)
             warp.submit(stream, instruction.line, functools.partial(_land_copy, block, rows, tile))
 

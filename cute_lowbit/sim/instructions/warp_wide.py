@@ -57,7 +57,7 @@ def _collective(instruction: Instruction, source: int, combine: Callable[[Array,
         values, undefined = warp.values[source], poison.lanes_of(warp.poison[source])
         for team in lanes.group(mask, warp.values[members]).values():
             bad = poison.whole(team, dtype.itemsize) if undefined & team else 0
-            warp.write(result, np.full(32, combine(values, team)).astype(dtype), team, bad)
+            warp.write(result, lanes.broadcast(combine(values, team), dtype), team, bad)
 
     return run
 
@@ -95,7 +95,7 @@ def _elect(instruction: Instruction) -> Step:
     leader, elected = instruction.slots(instruction.operands[0])
 
     def run(warp: Warp, mask: int) -> None:
-        warp.write(leader, np.full(32, lanes.first(mask), np.uint32), mask)
+        warp.write(leader, lanes.broadcast(lanes.first(mask), instruction.dtype(leader)), mask)
         warp.write(elected, lanes.flags(mask & -mask), mask)
 
     return run
