@@ -13,6 +13,7 @@ from cute_lowbit.runtime import toolchain
 
 _ROOT = Path(__file__).parents[2]
 _OUR_PACKAGES = ("cute_lowbit", "descriptors")
+_LEFT_OUT = ("cute_lowbit", "cute_lowbit.sim")
 # They hold the options of every build.
 _BUILDERS = ("compiler.py", "linker.py")
 
@@ -45,18 +46,17 @@ def _source_hash(modules: tuple[str, ...]) -> str:
     pending = list(modules)
     while pending:
         module = pending.pop()
-        if module not in texts and (path := source_of(module)):
+        if module not in texts and (path := _source_of(module)):
             texts[module] = path.read_text(encoding="utf-8")
-            pending += imports_of(
-                texts[module], module if path.stem == "__init__" else module.rpartition(".")[0]
-            )
+            package = module if path.stem == "__init__" else module.rpartition(".")[0]
+            pending += imports_of(texts[module], package)
     return hashlib.sha256(repr(sorted(texts.items())).encode()).hexdigest()
 
 
-def source_of(module: str) -> Path | None:
-    """The top of the package is left out: it only lists the public names."""
+def _source_of(module: str) -> Path | None:
+    """The top of the package only lists the public names, and the simulator has no part in a kernel."""
     stem = _ROOT.joinpath(*module.split("."))
-    is_ours = module.partition(".")[0] in _OUR_PACKAGES and module != "cute_lowbit"
+    is_ours = module.partition(".")[0] in _OUR_PACKAGES and module not in _LEFT_OUT
     return next((p for p in (stem.with_suffix(".py"), stem / "__init__.py") if is_ours and p.is_file()), None)
 
 
@@ -70,5 +70,8 @@ def imports_of(text: str, package: str) -> tuple[str, ...]:
         elif isinstance(node, ast.ImportFrom):
             parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))
+        elif not isinstance(node, ast.expr):  # Those are most of the tree, and hold no statement.
+            for child in ast.iter_child_nodes(node):
+                yield from names(child)
 
-    return tuple(name for node in ast.walk(ast.parse(text)) for name in names(node))
+    return tuple(names(ast.parse(text)))

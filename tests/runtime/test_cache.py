@@ -140,7 +140,7 @@ def test_the_key_covers_what_a_kernel_imports(monkeypatch):
     )
     names = ["mma/kernel.py", "ptx.py", "common/epilogue.py", "bitnet/decoder.py", "compiler.py", "linker.py"]
     assert len({product.key("sm_80", 13), *map(key_after_editing, names)}) == 1 + len(names)
-    assert key_after_editing("wgmma/kernel.py") == product.key("sm_80", 13)
+    assert {*map(key_after_editing, ["wgmma/kernel.py", "sim/*.py"])} == {product.key("sm_80", 13)}
 
 
 def test_every_form_of_import_is_found():

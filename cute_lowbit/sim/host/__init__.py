@@ -32,7 +32,8 @@ def _link(source: Path, library: Path) -> None:
         raise SimulationError(
             "toolchain", "the simulator needs a C compiler to link host code; put gcc, cc or clang on PATH"
         )
-    command = [compiler, "-shared", "-fPIC", "-o", str(library), str(source)]
+    # The worker has loaded the C library already, and reading it is most of the linker's work.
+    command = [compiler, "-shared", "-fPIC", "-nostdlib", "-o", str(library), str(source), "-lgcc"]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise SimulationError("toolchain", f"{compiler} could not link {source}:\n{done.stderr}")
