@@ -1,10 +1,7 @@
 """`cute-lowbit check`: a report on every kernel, fit to paste into a bug."""
 
-import contextlib
-import importlib.metadata
 import os
 import platform
-import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -42,15 +39,13 @@ def report(ops: list[str], limit_s: float | None = None) -> int:
     names = list(dict.fromkeys(cell.op for cell in catalogue.select(ops)))
     print("\n".join(_machine()))
     gpu = devices.gpu(torch.cuda.current_device()) if torch.cuda.is_available() else None
-    limit_s, products = (
-        limit_s or supervisor.STEP_LIMIT_S,
-        [name for name in names if catalogue.OPS[name].sample],
-    )
-    lines = (
-        _show("Each kind of kernel that has not run on hardware before", _kinds(products, gpu, limit_s))
-        if gpu
-        else []
-    )
+    limit_s = limit_s or supervisor.STEP_LIMIT_S
+    products = [name for name in names if catalogue.OPS[name].sample]
+    lines = []
+    if gpu:
+        lines += _show(
+            "Each kind of kernel that has not run on hardware before", _kinds(products, gpu, limit_s)
+        )
     if any(line.failed for line in lines):
         print("\nNothing was timed, since `auto` could meet the same fault.")
     elif gpu:
@@ -78,10 +73,7 @@ def report(ops: list[str], limit_s: float | None = None) -> int:
 def _machine() -> Iterator[str]:
     yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     for package in ("cute-lowbit", "torch", "nvidia-cutlass-dsl", "apache-tvm-ffi"):
-        version = "not installed"
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            version = importlib.metadata.version(package)
-        yield f"{package} {version}"
+        yield f"{package} {toolchain.version(package) or 'not installed'}"
     if torch.cuda.is_available():
         gpu = devices.gpu(torch.cuda.current_device())
         yield f"{torch.cuda.get_device_name()}: {gpu.target}, {gpu.sm_count} SMs, CUDA {torch.version.cuda}"
@@ -145,7 +137,7 @@ def _on_gpu(names: list[str], limit_s: float) -> Iterator[Line]:
 def _obstacle_to_simulation() -> str | None:
     if toolchain.dsl_version() is None:
         return "the CuTe DSL is not installed"
-    return None if any(map(shutil.which, ("cc", "gcc", "clang"))) else "the simulator needs a C compiler"
+    return None if toolchain.c_compiler() else "the simulator needs a C compiler"
 
 
 def _simulated(names: list[str]) -> Iterator[Line]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import itertools
 import platform
 import sys
@@ -20,7 +19,7 @@ import torch
 from cute_lowbit.measure import catalogue, timing
 from cute_lowbit.measure.cases import FLOOR, OURS, Builder, Cell, Contender, Op, Problem
 from cute_lowbit.measure.records import Record, Result, Results
-from cute_lowbit.runtime import workshop
+from cute_lowbit.runtime import toolchain, workshop
 from cute_lowbit.runtime.devices import Device, Unavailable, device_for
 from cute_lowbit.runtime.plan import Choice
 from cute_lowbit.runtime.recipe import Recipe
@@ -81,8 +80,8 @@ def describe(plan: Plan) -> Record:
         raise RuntimeError("the benchmark needs a CUDA GPU, and PyTorch finds none")
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in ("cute-lowbit", "nvidia-cutlass-dsl", *plan.rivals.packages):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
+        if version := toolchain.version(package):
+            versions[package] = version
     return Record(torch.cuda.get_device_name(), versions)
 
 

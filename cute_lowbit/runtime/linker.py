@@ -1,7 +1,6 @@
 """Linking a compiled kernel into a library that loads without the DSL."""
 
 import importlib.metadata
-import shutil
 import subprocess
 import tempfile
 from functools import cache
@@ -18,9 +17,8 @@ class LinkError(RuntimeError):
 
 def link(host_object: Path) -> bytes:
     """The DSL's small static runtime goes in. CUDA's own is left to the loading process."""
-    linker = shutil.which("cc") or shutil.which("gcc")
-    if linker is None:
-        raise LinkError("kernels are linked with a C compiler, and neither cc nor gcc is on PATH")
+    if (linker := toolchain.c_compiler()) is None:
+        raise LinkError("kernels are linked with a C compiler; put cc, gcc or clang on PATH")
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, "kernel.so")
         inputs = [str(host_object), _runtime_archive()]

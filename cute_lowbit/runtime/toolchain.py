@@ -4,6 +4,7 @@ import ctypes
 import importlib.metadata
 import importlib.util
 import os
+import shutil
 from functools import cache
 
 import torch
@@ -16,7 +17,7 @@ _OPTIONS = (
 )
 
 
-def _version(package: str) -> str | None:
+def version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -25,7 +26,11 @@ def _version(package: str) -> str | None:
 
 @cache
 def dsl_version() -> str | None:
-    return _version("nvidia-cutlass-dsl") if importlib.util.find_spec("cutlass") else None
+    return version("nvidia-cutlass-dsl") if importlib.util.find_spec("cutlass") else None
+
+
+def c_compiler() -> str | None:
+    return next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
 
 
 def dsl_options() -> list[tuple[str, str]]:
@@ -40,10 +45,10 @@ def runtime_major() -> int:
 @cache
 def driver_major() -> int | None:
     try:
-        driver, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        driver, number = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     except OSError:
         return None
-    return None if driver.cuDriverGetVersion(ctypes.byref(version)) else version.value // 1000
+    return None if driver.cuDriverGetVersion(ctypes.byref(number)) else number.value // 1000
 
 
 def toolkits() -> list[int]:
@@ -56,4 +61,4 @@ def toolkits() -> list[int]:
 
 @cache
 def _is_installed(toolkit: int) -> bool:
-    return _version(f"nvidia-cutlass-dsl-libs-cu{toolkit}") is not None
+    return version(f"nvidia-cutlass-dsl-libs-cu{toolkit}") is not None

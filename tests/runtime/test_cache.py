@@ -16,7 +16,7 @@ from cute_lowbit.cli import prebuild
 from cute_lowbit.formats.bitnet import layout
 from cute_lowbit.gemm import select
 from cute_lowbit.gemm.spec import GemmSpec
-from cute_lowbit.runtime import cache, devices, launch, recipe, toolchain, trust
+from cute_lowbit.runtime import cache, devices, launch, linker, recipe, toolchain, trust
 from cute_lowbit.runtime.devices import SIMULATED, Device, Unavailable
 from cute_lowbit.runtime.plan import Choice
 from cute_lowbit.runtime.recipe import Recipe
@@ -224,6 +224,17 @@ def test_kernels_load_without_a_c_compiler(folder, monkeypatch):
         function(0)
     with pytest.raises(RuntimeError, match="C compiler"):
         prebuild.build_libraries([SMALL], Device("sm_80", 108), folder)
+
+
+@pytest.mark.parametrize("name", ["cc", "gcc", "clang"])
+def test_kernels_link_with_any_compiler_that_the_simulator_takes(name, tmp_path, monkeypatch):
+    host_object, _ = cache.compiled(SMALL, "sm_80", 108)
+    (tmp_path / name).write_text(
+        f'#!/bin/sh\nPATH="{os.environ["PATH"]}" exec {toolchain.c_compiler()} "$@"\n'
+    )
+    (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert linker.link(host_object).startswith(b"\x7fELF")
 
 
 def test_a_built_folder_loads_without_the_dsl(tmp_path, monkeypatch):
