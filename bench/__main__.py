@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def _act(args: argparse.Namespace) -> int:
     if args.action == "run":
-        record = runs.measure(cli.bench.plan(args, Peers()), args.out, args.timeout)
+        record = cli.bench.measure(args, Peers())
         runs.show(record)
         print(report.ratios(record))
         return runs.status(record)

@@ -12,7 +12,7 @@ import cute_lowbit
 from cute_lowbit import cli
 from cute_lowbit.cli import prebuild
 from cute_lowbit.formats.bitnet import layout
-from cute_lowbit.measure import catalogue, check
+from cute_lowbit.measure import catalogue, check, tuner
 from cute_lowbit.runtime import toolchain
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice
@@ -110,6 +110,25 @@ def test_build_takes_a_model(tmp_path, monkeypatch):
 def test_build_names_a_bad_option(options, message, tmp_path, capsys):
     assert cli.main(["build", "--out", str(tmp_path), *options]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ["-1", "nan", "inf"])
+@pytest.mark.parametrize("words", ["check --timeout", "bench --timeout", "bench --budget-ms"])
+def test_a_time_that_cannot_be_waited_is_refused(words, value, capsys):
+    assert cli.main([*words.split(), value]) == 2
+    assert f"{words.split()[1]} is {float(value)}; wanted" in capsys.readouterr().err
+
+
+def test_every_command_takes_names_with_commas(tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setattr(check, "report", lambda ops, _: given.append(ops) or 0)
+    monkeypatch.setattr(tuner, "tune_all", lambda formats, *_: given.append(formats) or 0)
+    monkeypatch.setattr(prebuild, "recipes", lambda _, formats, *rest: given.append(formats) or [])
+    names, layers = "nvfp4,fp8", ["--shapes", "128x128", "--formats"]
+    assert cli.main(["check", "--ops", names]) == 0
+    assert cli.main(["tune", *layers, names]) == 0
+    assert cli.main(["build", "--target", "sm_80", "--out", str(tmp_path), *layers, names]) == 0
+    assert given == [["nvfp4", "fp8"]] * 3
 
 
 def test_help_and_the_version_import_no_torch():

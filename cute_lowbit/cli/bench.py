@@ -1,10 +1,17 @@
 """Time the backends side by side, or compare the records of several GPUs."""
 
+from __future__ import annotations
+
 import argparse
+import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cute_lowbit.cli import options
+
+if TYPE_CHECKING:
+    from cute_lowbit.measure.records import Record
+    from cute_lowbit.measure.worker import Plan, Rivals
 
 _SUITES = ("standard", "models", "all", "sweep")
 
@@ -35,14 +42,20 @@ def run(args: argparse.Namespace) -> int:
     if args.compare:
         record = records.side_by_side([records.Record.load(path) for path in args.compare])
     else:
-        record = runs.measure(plan(args, worker.Rivals()), args.out, args.timeout)
+        record = measure(args, worker.Rivals())
     runs.show(record)
     if record.seed is None:
         runs.plot(record, args.out.parent if args.out.suffix == ".json" else args.out)
     return 0 if args.compare else runs.status(record)
 
 
-def plan(args: argparse.Namespace, rivals: Any) -> Any:
+def measure(args: argparse.Namespace, rivals: Rivals) -> Record:
+    from cute_lowbit.measure import runs
+
+    return runs.measure(plan(args, rivals), args.out, options.timeout(args.timeout))
+
+
+def plan(args: argparse.Namespace, rivals: Rivals) -> Plan:
     """The cells and contenders that the arguments select."""
     from cute_lowbit.formats.bitnet import bitgemm
     from cute_lowbit.measure import catalogue, sweep, timing, worker
@@ -60,4 +73,6 @@ def plan(args: argparse.Namespace, rivals: Any) -> Any:
     else:
         raise ValueError(f"--seed is for --suite sweep; the cells of the {args.suite} suite are fixed")
     budget_ms = timing.BUDGET_MS if args.budget_ms is None else args.budget_ms
+    if not 0 <= budget_ms < math.inf:
+        raise ValueError(f"--budget-ms is {budget_ms}; wanted a finite number of milliseconds, at least 0")
     return worker.Plan(cells, rivals, tuple(options.words(args.skip)), original, budget_ms, seed=seed)

@@ -14,10 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, help="the folder to fill; CUTE_LOWBIT_CACHE will name it")
     add("--model", help="a checkpoint's folder or hub id")
     add("--dtype", choices=options.DTYPES, help="of --model (default: the checkpoint's)")
-    add("--shapes", nargs="+", default=[], metavar="NxK", help="layers of N outputs and K inputs")
-    add(
-        "--formats", nargs="+", default=["bitnet"], help="of --shapes: bitnet (the default), gptq, qtip2, ..."
-    )
+    options.add_layer_arguments(parser)
     add("--packbits", action="store_true", help="also packbits, segment_packbits and unpackbits")
 
 
@@ -31,8 +28,14 @@ def run(args: argparse.Namespace) -> int:
     if min(sm_counts) < 1:
         raise ValueError(f"--sm-count has {min(sm_counts)}; wanted at least 1")
     from cute_lowbit.cli import prebuild
+    from cute_lowbit.runtime.devices import Device
 
-    prebuild.build_all(args, shapes, sm_counts)
+    devices = [Device(args.target, count) for count in sm_counts]
+    recipes = prebuild.recipes(
+        devices, options.words(args.formats), shapes, args.packbits, args.model, args.dtype
+    )
+    prebuild.build_libraries(recipes, devices[0], args.out)
+    print(f"{args.out} has the {len(recipes)} kernels")
     counts = " or ".join(map(str, sm_counts))
     print(f"On an {args.target} GPU with {counts} SMs, set CUTE_LOWBIT_CACHE to a copy of {args.out}")
     return 0

@@ -2,6 +2,8 @@
 
 import argparse
 
+from cute_lowbit.cli import options
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ops", nargs="+", default=[], metavar="OP", help="only these, as for `bench`")
@@ -10,8 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """The exit status is 1 if any kernel was wrong or failed."""
-    if args.timeout is not None and not 0 < args.timeout < 1e6:
-        raise ValueError(f"--timeout is {args.timeout}; wanted a positive number of seconds, below a million")
+    limit_s = options.timeout(args.timeout)
     from cute_lowbit.measure import check
 
-    return int(check.report(args.ops, args.timeout) > 0)
+    return int(check.report(options.words(args.ops), limit_s) > 0)

@@ -1,8 +1,22 @@
 """Options that more than one command takes."""
 
+import argparse
 import re
 
 DTYPES = ("float16", "bfloat16", "float32")
+_LONGEST_S = 1e6  # Far longer waits overflow the system's timers.
+
+
+def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--shapes", nargs="+", default=[], metavar="NxK", help="layers of N outputs and K inputs")
+    add("--formats", nargs="+", default=["bitnet"], help="of --shapes: bitnet (the default), gptq, ...")
+
+
+def timeout(value: float | None) -> float | None:
+    if value is not None and not 0 < value < _LONGEST_S:
+        raise ValueError(f"--timeout is {value}; wanted a positive number of seconds, below a million")
+    return value
 
 
 def words(values: list[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """Compiling ahead of time, into a folder that serves on a machine without the DSL."""
 
-import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,21 +13,25 @@ from cute_lowbit.runtime.plan import Choice, Plan
 from cute_lowbit.runtime.recipe import Recipe
 
 
-def build_all(args: argparse.Namespace, shapes: list[tuple[int, int]], sm_counts: list[int]) -> None:
-    """`args` are those of `cute-lowbit build`."""
-    choices = [Choice(Device(args.target, count)) for count in sm_counts]
-    plans = [plan for name in args.formats for plan in _shape_plans(name, shapes, choices)]
-    plans += every_kernel(choices[0]) if args.packbits else []
-    if args.model:
+def recipes(
+    devices: list[Device],
+    formats: list[str],
+    shapes: list[tuple[int, int]],
+    packbits: bool,
+    model: str | None,
+    dtype: str | None,
+) -> list[Recipe]:
+    """All that those layers, the operations on bits and a checkpoint can need, at any M."""
+    choices = [Choice(device) for device in devices]
+    plans = [plan for name in formats for plan in _shape_plans(name, shapes, choices)]
+    plans += every_kernel(choices[0]) if packbits else []
+    if model:
         checkpoints.require_extra()
         from cute_lowbit.checkpoints.checkpoint import Checkpoint
         from cute_lowbit.checkpoints.plans import model_plans
 
-        plans += model_plans(Checkpoint(args.model, args.dtype), choices)
-    recipes = dict.fromkeys(recipe for plan in plans for recipe in plan.recipes)
-    build_libraries(list(recipes), Device(args.target, sm_counts[0]), args.out)
-    tuning.export(args.out)
-    print(f"{args.out} has the {len(recipes)} kernels")
+        plans += model_plans(Checkpoint(model, dtype), choices)
+    return list(dict.fromkeys(recipe for plan in plans for recipe in plan.recipes))
 
 
 def _shape_plans(name: str, shapes: list[tuple[int, int]], choices: list[Choice]) -> Iterator[Plan]:
@@ -45,9 +48,11 @@ def _shape_plans(name: str, shapes: list[tuple[int, int]], choices: list[Choice]
 
 
 def build_libraries(recipes: list[Recipe], device: Device, folder: Path) -> None:
+    """The stored tunings go with them."""
     trust.make_folder(folder, 0o755)  # A bad --out should not cost a build.
     workshop.compile_all(recipes, device)
     for recipe in recipes:
         library = cache.library(recipe, device.target, device.sm_count)
         if not cache.is_sound(folder / library.name):
             cache.write(folder / library.name, cache.read(library))
+    tuning.export(folder)

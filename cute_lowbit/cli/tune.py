@@ -8,10 +8,7 @@ from cute_lowbit.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="a checkpoint's folder or hub id")
-    add("--shapes", nargs="+", default=[], metavar="NxK", help="layers of N outputs and K inputs")
-    add(
-        "--formats", nargs="+", default=["bitnet"], help="of --shapes: bitnet (the default), gptq, qtip2, ..."
-    )
+    options.add_layer_arguments(parser)
     add("--dtype", choices=options.DTYPES, help="of the activations (default: the checkpoint's or format's)")
 
 
@@ -22,4 +19,4 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("there is nothing to tune; give MODEL or --shapes")
     from cute_lowbit.measure import tuner
 
-    return int(tuner.tune_all(args, shapes) > 0)
+    return int(tuner.tune_all(options.words(args.formats), shapes, args.model, args.dtype) > 0)

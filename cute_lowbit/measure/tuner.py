@@ -1,6 +1,5 @@
 """`cute-lowbit tune`: times the plausible tiles of some layers on this GPU, and stores the winners."""
 
-import argparse
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -30,16 +29,19 @@ _SIZE_TOKENS = 64
 _LIVE_TENSORS = 64
 
 
-def tune_all(args: argparse.Namespace, shapes: list[tuple[int, int]]) -> int:
-    """`args` are those of the command. Gives the number of tiles that failed."""
+def tune_all(formats: list[str], shapes: list[tuple[int, int]], model: str | None, dtype: str | None) -> int:
+    """Layers of those formats and shapes, and a checkpoint's. Gives the number of tiles that failed."""
     place, device = _gpu()
     if toolchain.dsl_version() is None:
         raise RuntimeError("tuning compiles kernels, and the CuTe DSL is not installed")
     if cache.writable_folder() != settings.cache_dir().resolve():
         raise OSError(f"the winners can't be kept in {settings.cache_dir()}; set CUTE_LOWBIT_CACHE")
     with torch.no_grad(), tuning.ignored():
-        layers = [*_samples(args, shapes, place), *(_of_model(args, place) if args.model else ())]
-        by_spec = {_spec(weights, device, dtype): (weights, dtype) for weights, dtype in layers}
+        layers = [
+            *_samples(formats, shapes, dtype, place),
+            *(_of_model(model, dtype, place) if model else ()),
+        ]
+        by_spec = {_spec(weights, device, taken): (weights, taken) for weights, taken in layers}
         trials = [Trials(device, spec, *layer) for spec, layer in by_spec.items()]
         try:
             workshop.compile_all((recipe for each in trials for recipe in each.recipes()), device)
@@ -61,22 +63,22 @@ def _gpu() -> tuple[str, Device]:
 
 
 def _samples(
-    args: argparse.Namespace, shapes: list, place: str
+    formats: list[str], shapes: list[tuple[int, int]], dtype: str | None, place: str
 ) -> Iterator[tuple[PackedWeights, torch.dtype]]:
-    for name in args.formats:
+    for name in formats:
         if name not in registry.samples():
             raise ValueError(f"--formats has {name!r}; wanted some of {' '.join(registry.samples())}")
         for n, k in shapes:
             weights = registry.random_layer(name, n, k, place)._packed
-            yield weights, getattr(torch, args.dtype) if args.dtype else weights.format.ACTIVATIONS[0]
+            yield weights, getattr(torch, dtype) if dtype else weights.format.ACTIVATIONS[0]
 
 
-def _of_model(args: argparse.Namespace, place: str) -> Iterable[tuple[PackedWeights, torch.dtype]]:
+def _of_model(model: str, dtype: str | None, place: str) -> Iterable[tuple[PackedWeights, torch.dtype]]:
     checkpoints.require_extra()
     from cute_lowbit.checkpoints.checkpoint import Checkpoint
     from cute_lowbit.checkpoints.plans import distinct_weights
 
-    checkpoint = Checkpoint(args.model, args.dtype)
+    checkpoint = Checkpoint(model, dtype)
     return [(weights, checkpoint.config.dtype) for weights in distinct_weights(checkpoint, place)]
 
 
