@@ -7,14 +7,14 @@ import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from bench.torch_peers import BF16_TOLERANCE, REQUANTISED_TOLERANCE
 from cute_lowbit.measure import bitnet, catalogue, fp4, gptq
-from cute_lowbit.measure.cases import Cell, Contender, pack_fields
+from cute_lowbit.measure.cases import Cell, Contender
 from cute_lowbit.measure.timing import Call
 from cute_lowbit.runtime.devices import Unavailable
 from cute_lowbit.runtime.workshop import usable_cores
@@ -100,7 +100,7 @@ def _layer(problem: Any) -> Any:
     if isinstance(problem, bitnet.Ternary):
         options = {"weight_config": {"dtype": "int2"}, "input_config": {"dtype": "int8"}}
         codes = (problem.w + 2).view(torch.uint8)
-        tensors = {"weight": pack_fields(codes, 2), "weight_scale": problem.ws.expand(problem.n, 1)}
+        tensors = {"weight": _pack_fields(codes, 2), "weight_scale": problem.ws.expand(problem.n, 1)}
     elif isinstance(problem, fp4.SmallFloats):
         weight_config, tensors = _small_floats(problem)
         options = {"weight_config": weight_config}
@@ -111,15 +111,22 @@ def _layer(problem: Any) -> Any:
             "has_zero_point": problem.zero_points,
         }
         options = {"weight_config": weight_config}
-        tensors = {"weight": pack_fields(problem.codes, 4), "weight_scale": problem.scales}
+        tensors = {"weight": _pack_fields(problem.codes, 4), "weight_scale": problem.scales}
         if problem.zero_points:
-            tensors["zero_point"] = pack_fields(problem.zeros.T, 4).T
+            tensors["zero_point"] = _pack_fields(problem.zeros.T, 4).T
     dtype = torch.float16 if isinstance(problem, gptq.Int4) else torch.bfloat16
     with torch.device(problem.device):
         layer = HummingLayer(shape_n=problem.n, shape_k=problem.k, torch_dtype=dtype, **options)
     layer.load_from_tensors(tensors)
     layer.transform()
     return layer
+
+
+def _pack_fields(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 codes of 2 or 4 bits -> int32 words along the last axis, lowest bits first."""
+    per_byte = 8 // bits
+    fields = (codes[..., i::per_byte] << bits * i for i in range(per_byte))
+    return reduce(torch.bitwise_or, fields).contiguous().view(torch.int32)
 
 
 def _small_floats(problem: Any) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

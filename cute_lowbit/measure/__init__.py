@@ -1,1 +1,1 @@
-"""The benchmark behind `cute-lowbit bench`: timing, cases, records, tables and plots."""
+"""Verifying and timing kernels, for `cute-lowbit bench`, `check` and `tune`."""

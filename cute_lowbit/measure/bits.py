@@ -29,10 +29,7 @@ class Pack(cases.Problem):
         return {OURS: self.ours}
 
     def ours(self) -> Contender:
-        copies = self.cold_copies(self.bits)
-        return Contender(
-            lambda _: [cases.keeping_output(functools.partial(self.run, each)) for each in copies]
-        )
+        return cases.on_each_copy(self.run, self.cold_copies(self.bits))
 
     def run(self, bits: torch.Tensor) -> torch.Tensor:
         return cute_lowbit.packbits(bits)
@@ -70,9 +67,7 @@ class Unpack(Pack):
         return self.bits.view(torch.uint8)
 
     def ours(self) -> Contender:
-        unpack = cute_lowbit.unpackbits
-        copies = self.cold_copies(_big_endian_bytes(self.bits))
-        return Contender(lambda _: [cases.keeping_output(functools.partial(unpack, each)) for each in copies])
+        return cases.on_each_copy(cute_lowbit.unpackbits, self.cold_copies(_big_endian_bytes(self.bits)))
 
 
 OPS = (

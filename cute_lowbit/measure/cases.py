@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cute_lowbit.gemm.select import BACKENDS
+from cute_lowbit.gemm import select
 from cute_lowbit.gemm.spec import BLOCK_SCALED
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.measure.timing import Call, copies_needed
@@ -21,7 +21,7 @@ PLAIN = f"{OURS}:plain"
 """The operation that another varies, timed in the same cell and so at the same clocks."""
 FLOOR = "floor"
 # No timed operation has FP4 activations.
-DSL_BACKENDS = tuple(each for each in BACKENDS if each != BLOCK_SCALED)
+DSL_BACKENDS = tuple(each for each in select.BACKENDS if each != BLOCK_SCALED)
 BACKENDS = ("wmma", *DSL_BACKENDS)
 
 MS = (1, 16, 64, 256, 1024, 4096)
@@ -141,22 +141,19 @@ def without_dependent_launch(call: Call) -> Call:
     return plain_call
 
 
-def keeping_output(call: Call) -> Call:
-    """Hold on to a call's output, so that the next call gets other memory, which is not in the cache."""
-    kept: list[object] = []
+def on_each_copy(function: Callable[[Any], object], copies: Sequence[Any]) -> Contender:
+    """Each call holds on to its output, so that the next gets other memory, which is not in the cache."""
 
-    def holding_call() -> object:
-        kept[:] = [call()]
-        return kept[0]
+    def keeping_output(weights: Any) -> Call:
+        kept: list[object] = []
 
-    return holding_call
+        def holding_call() -> object:
+            kept[:] = [function(weights)]
+            return kept[0]
 
+        return holding_call
 
-def pack_fields(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 codes of 2 or 4 bits -> int32 words along the last axis, lowest bits first."""
-    per_byte = 8 // bits
-    fields = (codes[..., i::per_byte] << bits * i for i in range(per_byte))
-    return functools.reduce(torch.bitwise_or, fields).contiguous().view(torch.int32)
+    return Contender(lambda _: [*map(keeping_output, copies)])
 
 
 class HalfProduct(Problem):
@@ -175,3 +172,7 @@ class HalfProduct(Problem):
 
     def reference(self, inputs: torch.Tensor) -> torch.Tensor:
         return inputs.float() @ self.dense.float().T
+
+    def forward_of(self, layer: torch.nn.Module) -> Contender:
+        layers = self.cold_copies(layer)
+        return Contender(lambda x: [functools.partial(each, x) for each in layers], self.tolerance)

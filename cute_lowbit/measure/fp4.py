@@ -35,8 +35,7 @@ class SmallFloats(cases.HalfProduct):
         return cases.each_backend(self.forward, cases.DSL_BACKENDS)
 
     def forward(self, backend: str) -> Contender:
-        layers = self.cold_copies(self.layer(backend))
-        return Contender(lambda x: [functools.partial(layer, x) for layer in layers], self.tolerance)
+        return self.forward_of(self.layer(backend))
 
 
 class Mxfp4(SmallFloats):

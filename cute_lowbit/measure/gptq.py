@@ -56,8 +56,7 @@ class Int4(cases.HalfProduct):
         layer = cute_lowbit.GPTQLinear(
             qweight, qzeros, scales, self.g_idx.int(), config=config, backend=backend
         )
-        layers = self.cold_copies(layer)
-        return Contender(lambda x: [functools.partial(layer, x) for layer in layers], self.tolerance)
+        return self.forward_of(layer)
 
 
 class ZeroPoints(Int4):

@@ -25,8 +25,7 @@ class Layer(cases.HalfProduct):
         return cases.each_backend(self.forward, cases.DSL_BACKENDS)
 
     def forward(self, backend: str) -> Contender:
-        layers = self.cold_copies(self.layer._holding(self.layer._packed, backend))
-        return Contender(lambda x: [functools.partial(layer, x) for layer in layers], self.tolerance)
+        return self.forward_of(self.layer._holding(self.layer._packed, backend))
 
 
 def op(sample: str) -> Op:

@@ -52,8 +52,7 @@ class Trellis(cases.HalfProduct):
 
     def product(self, backend: str) -> Contender:
         layer = self.layer(backend)
-        layers = self.cold_copies(layer._like(layer._format.bare(layer._packed.tensors)))
-        return Contender(lambda x: [functools.partial(layer, x) for layer in layers], self.tolerance)
+        return self.forward_of(layer._like(layer._format.bare(layer._packed.tensors)))
 
 
 class Layer(Trellis):
@@ -69,8 +68,7 @@ class Layer(Trellis):
         return {OURS: self.forward}
 
     def forward(self) -> Contender:
-        layers = self.cold_copies(self.layer("auto"))
-        return Contender(lambda x: [functools.partial(layer, x) for layer in layers], self.tolerance)
+        return self.forward_of(self.layer("auto"))
 
 
 class Decode(Trellis):
@@ -85,10 +83,7 @@ class Decode(Trellis):
         return {OURS: self.decoder}
 
     def decoder(self) -> Contender:
-        copies = self.cold_copies(self.trellis)
-        return Contender(
-            lambda _: [cases.keeping_output(functools.partial(self.decode, each)) for each in copies]
-        )
+        return cases.on_each_copy(self.decode, self.cold_copies(self.trellis))
 
 
 def _ops(bits: int) -> tuple[Op, ...]:
