@@ -36,7 +36,7 @@ SMEM_FIELDS = {
 
 def as_arch(value: Any) -> str:
     """The word's format, "sm90" or "sm100", from that name or a target such as "sm_103a"."""
-    match = re.fullmatch(r"sm_?(90|100|103|110)[af]?", as_name("arch", value))
+    match = re.fullmatch(r"sm_?(90|100|103|107|110)[af]?", as_name("arch", value))
     if not match:
         raise DescriptorError("arch", f"arch is {value!r}, which has neither wgmma nor tcgen05", SMEM_FIELDS)
     return "sm90" if match[1] == "90" else "sm100"

@@ -55,7 +55,7 @@ def as_mode(swizzle: Any) -> Mode:
 def as_triple(swizzle: Any) -> tuple[int, ...]:
     if hasattr(swizzle, "num_bits"):
         swizzle = (swizzle.num_bits, swizzle.num_base, swizzle.num_shift)
-    elif printed := _PRINTED.search(str(swizzle)):  # All that older DSLs offer.
+    elif printed := _PRINTED.search(str(swizzle)):  # A pointer's swizzle type offers only its text.
         swizzle = tuple(map(int, printed.groups()))
     if not isinstance(swizzle, tuple | list) or len(swizzle) != 3:
         raise TypeError(

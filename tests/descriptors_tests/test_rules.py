@@ -116,6 +116,11 @@ def test_spellings_of_one_value_are_equal_and_frozen():
         F16.n = 8
 
 
+@pytest.mark.parametrize("target", descriptors.targets_for("f16"))
+def test_every_target_with_tcgen05_has_its_shared_memory_word(target):
+    assert SmemDescriptor(0, 16, 1024, "128B", arch=target) == SMEM
+
+
 def test_bits_that_no_record_sets():
     assert dataclasses.replace(SMEM, base_offset=5).encode() == SMEM.encode() | 5 << 49
     assert dataclasses.replace(SMEM, lbo_is_address=True).encode() == SMEM.encode() | 1 << 52
