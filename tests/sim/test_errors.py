@@ -44,6 +44,8 @@ FAULTS = {
         ("too few arrive", "deadlock", "bar.sync", {"bar.sync": "bar.sync 0, 96;"}),
         ("different barriers", "deadlock", "bar.sync", {"bar.sync": "bar.sync warp;"}),
         ("no such barrier", "barrier", "bar.sync", {"bar.sync": "bar.sync 0, 48;"}),
+        ("no such count", "barrier", "bar.red", {"bar.sync": "bar.red.popc.u32 r9, 0, 80, leader;"}),
+        ("no such number", "barrier", "bar.red", {"bar.sync": "bar.red.popc.u32 r9, 16, leader;"}),
         (
             "part of a shuffle",
             "divergence",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from .. import lanes, poison
@@ -28,20 +30,32 @@ def meet(warp: Warp, barrier: Rendezvous, clock: Array, warps: int | None) -> Wa
     return _wait_for(warp, barrier, barrier.arrive(warp.agent, clock, warps))
 
 
-@decodes("bar", "barrier")
-def _named_barrier(instruction: Instruction) -> Step:
-    instruction.take("cta")
-    instruction.blocks = waits = instruction.require("sync", "arrive") == "sync"
+def _named(
+    instruction: Instruction, operands: list[Operand]
+) -> Callable[[Warp, int], tuple[Rendezvous, int | None]]:
+    """Reads which barrier is meant, and how many warps it is for, if not all."""
     instruction.needs_live_lanes()
-    read_id, *read_count = (instruction.uniform(each, "u32", "the barrier") for each in instruction.operands)
+    read_id, *read_count = (instruction.uniform(each, "u32", "the barrier") for each in operands)
 
-    def run(warp: Warp, mask: int) -> Wait | None:
+    def read(warp: Warp, mask: int) -> tuple[Rendezvous, int | None]:
         number = read_id(warp, mask)
         threads = read_count[0](warp, mask) if read_count else None
         if number > 15 or (threads is not None and (threads % 32 or not threads)):
             raise SimulationError("barrier", f"there is no barrier {number} for {threads or 'all'} threads")
-        barrier = warp.block.barrier(f"barrier {number}")
-        wait = meet(warp, barrier, warp.release(mask), threads and threads // 32)
+        return warp.block.barrier(f"barrier {number}"), threads and threads // 32
+
+    return read
+
+
+@decodes("bar", "barrier")
+def _named_barrier(instruction: Instruction) -> Step:
+    instruction.take("cta")
+    instruction.blocks = waits = instruction.require("sync", "arrive") == "sync"
+    read_barrier = _named(instruction, instruction.operands)
+
+    def run(warp: Warp, mask: int) -> Wait | None:
+        barrier, warps = read_barrier(warp, mask)
+        wait = meet(warp, barrier, warp.release(mask), warps)
         return wait if waits else None
 
     return run
@@ -50,14 +64,12 @@ def _named_barrier(instruction: Instruction) -> Step:
 @decodes("bar.red.popc", "barrier.red.popc")
 def _counting_barrier(instruction: Instruction) -> Step:
     instruction.blocks = True
-    instruction.needs_live_lanes()
-    target, number, *count, vote = instruction.operands
-    read_id, *read_count = (instruction.uniform(each, "u32", "the barrier") for each in (number, *count))
+    target, *naming, vote = instruction.operands
+    read_barrier = _named(instruction, naming)
     result, read_vote = instruction.slot(target), instruction.defined(vote, "pred", "the vote")
 
     def run(warp: Warp, mask: int) -> Wait:
-        barrier = warp.block.barrier(f"barrier {read_id(warp, mask)}")
-        warps = read_count[0](warp, mask) // 32 if read_count else None
+        barrier, warps = read_barrier(warp, mask)
         current = barrier.arrive(warp.agent, warp.release(mask), warps)
         current.votes += (lanes.mask_of(read_vote(warp, mask)) & mask).bit_count()
         wait = _wait_for(warp, barrier, current)
