@@ -74,7 +74,7 @@ def run(name, schedule):
 @contextmanager
 def recording_mma_forms():
     """Yields a set that gathers what the descriptors of the executed tcgen05 MMAs asked for, bar N."""
-    forms, decode_shape, decode_operand = set(), tcgen05_mma.decode_shape, tcgen05_mma._shared_operand
+    forms, decode_shape, decode_operand = set(), tcgen05_mma.decode_shape, tcgen05_mma.shared_operand
 
     def note_shape(word, kind, group, a_in_tmem):
         shape = decode_shape(word, kind, group, a_in_tmem)
@@ -90,7 +90,7 @@ def recording_mma_forms():
         forms.add(f"{kind} in shared memory, swizzle code {descriptor >> 61}, {k_major=}")
         return decode_operand(block, descriptor, rows, kind, k_major)
 
-    with mock.patch.multiple(tcgen05_mma, decode_shape=note_shape, _shared_operand=note_operand):
+    with mock.patch.multiple(tcgen05_mma, decode_shape=note_shape, shared_operand=note_operand):
         yield forms
 
 

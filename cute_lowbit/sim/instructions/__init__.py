@@ -8,6 +8,7 @@ from . import (  # noqa: F401
     conversions,
     copies,
     loads_stores,
+    matrices,
     mma,
     moves,
     tcgen05,

@@ -1,13 +1,9 @@
-"""`tcgen05.mma`, `tcgen05.cp` and `tcgen05.commit`.
-
-Descriptors are decoded here from the ISA's tables, sharing no code with whatever built them.
-"""
+"""`tcgen05.mma`, `tcgen05.cp` and `tcgen05.commit`."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,95 +14,17 @@ from ..lanes import Array
 from ..machine import Block, Warp
 from ..memory import Pieces
 from ..ordering import TMEM_FENCED, Access, join, stamp
-from ..products import K_BYTES, Matrix, SharedOperand, multiply_add, undefined_outputs
+from ..products import K_BYTES, Matrix, multiply_add, undefined_outputs
 from ..ptx import Address
+from ..tcgen05_words import OPERAND_TYPES, SCALED_KINDS, Shape, copied_rows, decode_shape, shared_operand
 from ..work import Stream
 from .barriers import barrier_address
 from .tcgen05 import ALL_BANDS, cta_group, tmem_access
 
-_OPERAND_TYPES = {"i8": ("u8", "s8"), "f16": ("f16", "bf16")}
-_ACCUMULATOR_CODES = {"i8": 2, "f16": 1}
-_RESERVED_BITS = 1 << 6 | 1 << 23 | 7 << 29
-_UNMODELLED_BITS = 0b111 | 3 << 13  # sparsity and negation
-_SWIZZLES = {0: 16, 6: 32, 4: 64, 2: 128}
-_SHARED_FIELDS = 0x3FFF | 0x3FFF << 16 | 0x3FFF << 32 | 7 << 61
-_SHARED_VERSION = 1 << 46
 _A_COLUMNS = K_BYTES // 4
 # Inputs that share a scale, by the modifier that says so.
 _BLOCKS = {"block16": 16, "scale_vec::4X": 16, "block32": 32, "scale_vec::2X": 32}
-_SCALED_KINDS = {"mxf4": {("ue8m0", 32)}, "mxf4nvf4": {("ue8m0", 32), ("ue8m0", 16), ("ue4m3", 16)}}
-_SCALED_RESERVED_BITS = 0b1011 | 1 << 6
-_SCALED_UNMODELLED_BITS = 1 << 2 | 3 << 13 | 1 << 31  # sparsity, negation and K = 96
 _QUARTER = 32
-
-
-class Shape(NamedTuple):
-    """What an instruction descriptor says."""
-
-    m: int
-    n: int
-    a_type: str
-    b_type: str
-    a_k_major: bool
-    b_k_major: bool
-    saturate: bool
-    scale_type: str = ""
-    scale_ids: tuple[int, int] = (0, 0)
-    """The first byte that A's and B's scales take of their cells."""
-
-
-def _is_legal(shape: Shape, kind: str, group: int, a_in_tmem: bool) -> bool:
-    n_step = 8 * group
-    if kind == "i8" and not (group == 1 and shape.n in (8, 24) and shape.b_k_major):
-        n_step *= 2
-    if kind == "f16" and (shape.saturate or shape.a_type != shape.b_type):
-        return False
-    if kind in _SCALED_KINDS and not (shape.m >= 128 and shape.a_k_major and shape.b_k_major):
-        return False
-    sizes_fit = shape.m in (64 * group, 128 * group) and 0 < shape.n <= 256 and shape.n % n_step == 0
-    return sizes_fit and (shape.a_k_major or not a_in_tmem)
-
-
-def _plain_types(word: int, kind: str) -> dict[str, Any]:
-    a_code, b_code, accumulator = word >> 7 & 7, word >> 10 & 7, word >> 4 & 3
-    if word & _UNMODELLED_BITS or (kind == "f16" and accumulator == 0):
-        raise unsupported(f"sparse, negated or f16-accumulating MMAs, such as {word:#010x} asks for")
-    if word & _RESERVED_BITS or max(a_code, b_code) > 1 or accumulator != _ACCUMULATOR_CODES[kind]:
-        raise SimulationError("descriptor", f"{word:#010x} is not an instruction descriptor of kind::{kind}")
-    return {"a_type": _OPERAND_TYPES[kind][a_code], "b_type": _OPERAND_TYPES[kind][b_code]}
-
-
-def _scaled_types(word: int, kind: str) -> dict[str, Any]:
-    if word & _SCALED_UNMODELLED_BITS:
-        raise unsupported(f"sparse or negated MMAs or a K of 96, such as {word:#010x} asks for")
-    if word & _SCALED_RESERVED_BITS or (word >> 7 & 7, word >> 10 & 7) != (1, 1):
-        raise SimulationError("descriptor", f"{word:#010x} is not an instruction descriptor of kind::{kind}")
-    scale_type, scale_ids = "ue8m0" if word >> 23 & 1 else "ue4m3", (word >> 29 & 3, word >> 4 & 3)
-    return {"a_type": "e2m1", "b_type": "e2m1", "scale_type": scale_type, "scale_ids": scale_ids}
-
-
-@functools.cache
-def decode_shape(word: int, kind: str, group: int, a_in_tmem: bool) -> Shape:
-    shape = Shape(
-        m=16 * (word >> 24 & 31),
-        n=8 * (word >> 17 & 63),
-        a_k_major=not word >> 15 & 1,
-        b_k_major=not word >> 16 & 1,
-        saturate=bool(word & 8),
-        **(_scaled_types if kind in _SCALED_KINDS else _plain_types)(word, kind),
-    )
-    if not _is_legal(shape, kind, group, a_in_tmem):
-        raise SimulationError("descriptor", f"{word:#010x} asks kind::{kind} for the illegal {shape}")
-    return shape
-
-
-def _shared_operand(block: Block, descriptor: int, rows: int, kind: str, k_major: bool) -> SharedOperand:
-    if descriptor & ~_SHARED_FIELDS != _SHARED_VERSION or descriptor >> 61 not in _SWIZZLES:
-        raise SimulationError(
-            "descriptor",
-            f"{descriptor:#018x} has a wrong version, reserved bits, a base offset or a bad swizzle",
-        )
-    return SharedOperand(block.shared, descriptor, _SWIZZLES[descriptor >> 61], rows, kind, k_major)
 
 
 def half_height_lanes(first: int) -> Array:
@@ -186,7 +104,7 @@ def _a_reader(
     warp: Warp, block: Block, a: int, shape: Shape, rows: int, in_tmem: bool, at: int
 ) -> Callable[[], Matrix]:
     if not in_tmem:
-        operand = _shared_operand(block, a, rows, shape.a_type, shape.a_k_major)
+        operand = shared_operand(block, a, rows, shape.a_type, shape.a_k_major)
         operand.announce(warp, at)
         return operand.read
     tile = _Tile(block, a, rows, _A_COLUMNS)
@@ -222,7 +140,7 @@ def _scaler(
 ) -> Callable[[Matrix, Matrix], list[Matrix]]:
     """Gives A and B their scales, one for each `size` inputs. A block of a pair has those of all B."""
     count = 2 * K_BYTES // size
-    if (shape.scale_type, size) not in _SCALED_KINDS[kind] or any(id % count for id in shape.scale_ids):
+    if (shape.scale_type, size) not in SCALED_KINDS[kind] or any(id % count for id in shape.scale_ids):
         raise SimulationError("descriptor", f"kind::{kind} with blocks of {size} can't have {shape}")
     if rows != 128:
         raise unsupported("a block-scaled pair with M = 128")
@@ -241,13 +159,13 @@ def _multiply(a: Matrix, b: Matrix, accumulator: _Tile, adds: bool, saturate: bo
 
 @decodes("tcgen05.mma")
 def _mma(instruction: Instruction) -> Step:
-    kinds = _SCALED_KINDS if instruction.take("block_scale") else _OPERAND_TYPES
+    kinds = SCALED_KINDS if instruction.take("block_scale") else OPERAND_TYPES
     group, kind = cta_group(instruction), instruction.match(f"kind::({'|'.join(kinds)})")[1]
     instruction.take("collector::a::discard")
     d, a, b, word, *disabled, adds = instruction.operands
     a_in_tmem = isinstance(a, Address)
     size, scales = 0, []
-    if kind in _SCALED_KINDS:
+    if kind in SCALED_KINDS:
         size, (a_scales, b_scales), disabled = _BLOCKS[instruction.require(*_BLOCKS)], disabled, []
         scales = [instruction.uniform(each, "b32", "an address of scales") for each in (a_scales, b_scales)]
     lane_masks = disabled[0] if disabled else []
@@ -269,7 +187,7 @@ def _mma(instruction: Instruction) -> Step:
         at = stamp(stream.agent, stream.issued, instruction.line)
         a_parts = [_a_reader(warp, block, a, shape, rows, a_in_tmem, at) for block in blocks]
         b_parts = [
-            _shared_operand(block, b, shape.n // group, shape.b_type, shape.b_k_major) for block in blocks
+            shared_operand(block, b, shape.n // group, shape.b_type, shape.b_k_major) for block in blocks
         ]
         accumulators = [_Tile(block, d, rows, shape.n, folded) for block in blocks]
         in_order, addresses = _pipelined(tmem_access(warp, at), stream), [read(warp, mask) for read in scales]
@@ -287,16 +205,6 @@ def _mma(instruction: Instruction) -> Step:
         warp.submit(stream, instruction.line, execute)
 
     return run
-
-
-def copied_rows(descriptor: int) -> Array:
-    """The shared addresses of 32 rows of 16 bytes, which come in groups of eight."""
-    if descriptor & ~_SHARED_FIELDS != _SHARED_VERSION:
-        raise SimulationError("descriptor", f"{descriptor:#018x} has a wrong version or reserved bits")
-    if descriptor >> 61:
-        raise unsupported("tcgen05.cp from a swizzled matrix")
-    row = np.arange(_QUARTER)
-    return 16 * ((descriptor & 0x3FFF) + row // 8 * (descriptor >> 32 & 0x3FFF) + row % 8)
 
 
 def _land_copy(block: Block, rows: Pieces, tile: _Tile) -> None:

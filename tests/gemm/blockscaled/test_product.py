@@ -98,7 +98,7 @@ def test_every_form_is_calibrated(kernel):
 
 def words_of(multiply):
     """The instruction descriptors that are executed, and those of shared memory without their addresses."""
-    names = ("decode_shape", "_shared_operand", "copied_rows")
+    names = ("decode_shape", "shared_operand", "copied_rows")
     spies = {name: mock.Mock(wraps=getattr(tcgen05_mma, name)) for name in names}
     with mock.patch.multiple(tcgen05_mma, **spies):
         multiply()
