@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,11 +6,16 @@ import torch
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a real GPU")
-    config.addinivalue_line("markers", "oldest_dsl: the sample that CI repeats on the oldest DSL")
-    config.addinivalue_line("markers", "exhaustive: left out by default; run it when a kernel changes")
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        torch.set_num_threads(1)  # Idle threads spin, on cores that the other workers need.
+    # Tracing and decoding a kernel make many objects that live on, which each collection walks again.
+    gc.set_threshold(20_000)
+    if config.getoption("numprocesses", None):
+        # For the workers, and what they start. Idle threads spin, on cores that the other workers need.
+        os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
+def pytest_collection_modifyitems(items):
+    """Side by side at the start, they go to one worker, and no other builds those kernels again."""
+    items.sort(key=lambda item: item.get_closest_marker("calibration") is None)
 
 
 @pytest.fixture(autouse=True)

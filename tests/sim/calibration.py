@@ -109,7 +109,12 @@ def tcgen05_opcodes(simulation):
 
 
 @functools.cache
-def forms(name):
+def late_run(name):
+    """What the kernel gave under the late schedule, what it should have, and the forms that it executed."""
     with recording_mma_forms() as found:
-        *_, simulation = run(name, "late")
-    return found | tcgen05_opcodes(simulation)
+        got, expected, simulation = run(name, "late")
+    return got, expected, found | tcgen05_opcodes(simulation)
+
+
+def calibrated_forms(names=CASES):
+    return set().union(*(late_run(name)[2] for name in names))

@@ -39,7 +39,9 @@ class Build(NamedTuple):
 def build(function, target, *placeholders):
     folder = Path(tempfile.mkdtemp(dir=_scratch.name))
     options = f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --dump-dir {folder}"
-    compiled = cute.compile(function, *placeholders, cute.runtime.make_fake_stream(), options=options)
+    compiled = cute.compile(
+        function, *placeholders, cute.runtime.make_fake_stream(), options=options, no_jit_engine=True
+    )
     compiled.export_to_c(str(folder / "kernel.o"), function_name="gemm")
     return Build(folder / "kernel.o", "gemm", compiled.__ptx__)
 

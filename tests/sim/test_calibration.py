@@ -12,11 +12,15 @@ from cute_lowbit.sim import SimulationError, products, program
 from cute_lowbit.sim.instructions import bulk_copies, conversions, mma, tcgen05, tcgen05_mma
 from tests.sim import calibration
 
+pytestmark = pytest.mark.calibration
+
 
 @pytest.mark.parametrize("name", calibration.CASES)
 def test_exact_results(name):
     for schedule in calibration.case(name).schedules:
-        got, expected, _ = calibration.run(name, schedule)
+        got, expected, _ = (
+            calibration.late_run(name) if schedule == "late" else calibration.run(name, schedule)
+        )
         assert torch.equal(got, expected), schedule
 
 

@@ -8,11 +8,13 @@ from cute_lowbit import simulate
 from tests.sim import calibration
 from tests.support.subjects import FORMATS_AND_DTYPES, layer_and_input
 
+pytestmark = pytest.mark.calibration
+
 
 @pytest.mark.parametrize("shape", [(3, 64, 1024), (150, 64, 128)], ids=["split", "persistent"])
 @pytest.mark.parametrize("name", FORMATS_AND_DTYPES, ids=str)
 def test_every_form_is_calibrated(name, shape):
-    calibrated = set().union(*map(calibration.forms, calibration.CASES))
+    calibrated = calibration.calibrated_forms()
     layer, x = layer_and_input(name, "tcgen05", *shape)
     with calibration.recording_mma_forms() as described, simulate("sm_100a") as run:
         layer(x)

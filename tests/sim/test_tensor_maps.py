@@ -7,6 +7,8 @@ from cute_lowbit.sim import SimulationError, tensor_map
 from cute_lowbit.sim.memory import GlobalMemory
 from tests.sim import calibration
 
+pytestmark = pytest.mark.calibration
+
 
 def raw_maps(name):
     launch = calibration.run(name, "late")[2].launches[0]

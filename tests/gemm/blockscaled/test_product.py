@@ -86,6 +86,7 @@ def test_any_shape_on_the_selectors_tile(seed):
         product.check(product.layer("blockscaled")(product.x[None])[0])
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("kernel", sampled(zip(KERNELS), QUICK.__contains__), ids=str)
 def test_every_form_is_calibrated(kernel):
     with calibration.recording_mma_forms() as described, simulate(kernel.target) as run:
@@ -93,7 +94,7 @@ def test_every_form_is_calibrated(kernel):
     opcodes = {opcode for launch in run.launches for opcode in re.findall(r"[a-z][\w.:]+", launch.ptx)}
     written = set(filter(calibration.is_of_blackwell, opcodes))
     assert any("block_scale" in opcode for opcode in written)
-    assert (described | written) - set().union(*map(calibration.forms, calibration.CASES)) == set()
+    assert (described | written) - calibration.calibrated_forms() == set()
 
 
 def words_of(multiply):
@@ -107,6 +108,7 @@ def words_of(multiply):
     return {each[0] for each in shapes}, {word & ~0x3FFF for word in in_shared}
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize(
     ("kernel", "theirs"),
     [

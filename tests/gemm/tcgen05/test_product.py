@@ -141,6 +141,7 @@ def test_bitnet_in_fp16_is_exact_where_fp32_sums_are_not():
     assert_same_bits(got, bitnet.expected(a, w, s, ws))
 
 
+@pytest.mark.calibration
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("form", [BITNET, GPTQ, QTIP], ids=str)
 def test_pairs_use_only_opcodes_that_other_kernels_have_calibrated(form):
@@ -148,6 +149,6 @@ def test_pairs_use_only_opcodes_that_other_kernels_have_calibrated(form):
     with simulating(form.target) as run:
         form.check(33, 32, UNIT_K, "tcgen05", form.tile(192, abreast=4))
     used = calibration.tcgen05_opcodes(run)
-    calibrated = set().union(*map(calibration.forms, names))
+    calibrated = calibration.calibrated_forms(names)
     # NVIDIA's MMAs spell out this default.
     assert used and used - {opcode.removesuffix(".collector::a::discard") for opcode in calibrated} == set()
