@@ -21,6 +21,14 @@ def test_examples_run(page, tmp_path, monkeypatch, may_register):
         exec(compile(example, page.name, "exec"), names)
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_is_passed_over(page):
+    """As one would be that is indented, or has no language or another spelling of it."""
+    languages = re.findall(r"^ *```(.*)", page.read_text(encoding="utf-8"), re.MULTILINE)[::2]
+    assert set(languages) <= {"python", "sh", "console", "text"}
+    assert languages.count("python") == len(examples(page))
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
