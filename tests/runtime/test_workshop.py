@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,14 +18,12 @@ from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice
 from cute_lowbit.runtime.recipe import Recipe
 from tests.checkpoints.made import grouped_model
+from tests.runtime.recipes import A100, SMALL
 
-A100 = Device("sm_80", 108)
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-SMALL = [Recipe("cute_lowbit.ops.quantize_kernel.Quantize", (dtype, torch.float32)) for dtype in FLOATS]
 UNGUARDED = """
 import torch
 from cute_lowbit.runtime import workshop
-from tests.runtime.test_workshop import A100, SMALL, Recipe
+from tests.runtime.recipes import A100, SMALL, Recipe
 import sys
 sys.stderr.isatty = lambda: True
 print("started", flush=True)
@@ -34,12 +31,6 @@ workshop.usable_cores = lambda: 2
 workshop.compile_all({recipes}, A100)
 assert "cutlass" not in sys.modules
 """
-
-
-def stalling(marker, index):
-    """In place of a kernel's class."""
-    Path(marker).write_text(str(os.getpid()))
-    time.sleep(60)
 
 
 @pytest.fixture
@@ -80,17 +71,9 @@ def test_a_failure_is_raised_after_the_rest_are_done_even_in_a_spare_folder(fold
     assert all(cache.find(recipe, "sm_80", ".so") for recipe in SMALL[1:])
 
 
-def killing_the_server(index):
-    os.kill(os.getsid(0), signal.SIGKILL)
-    time.sleep(60)
-
-
 @pytest.mark.parametrize(
     "kernel",
-    [
-        "os._exit",
-        pytest.param("tests.runtime.test_workshop.killing_the_server", marks=pytest.mark.exhaustive),
-    ],
+    ["os._exit", pytest.param("tests.runtime.recipes.killing_the_server", marks=pytest.mark.exhaustive)],
 )
 def test_a_process_that_dies_is_an_error(folder, kernel):
     with pytest.raises(workshop.CompileError, match="ended early"):
@@ -100,7 +83,7 @@ def test_a_process_that_dies_is_an_error(folder, kernel):
 @pytest.mark.exhaustive
 def test_ctrl_c_leaves_no_process(folder, tmp_path):
     marker = tmp_path / "pid"
-    stalls = f"[Recipe('tests.runtime.test_workshop.stalling', ({str(marker)!r}, i)) for i in range(3)]"
+    stalls = f"[Recipe('tests.runtime.recipes.stalling', ({str(marker)!r}, i)) for i in range(3)]"
     process = script(tmp_path, stalls)
     while process.poll() is None and not marker.exists():
         time.sleep(0.1)
