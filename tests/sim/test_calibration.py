@@ -12,11 +12,15 @@ from cute_lowbit.sim import SimulationError, products, program
 from cute_lowbit.sim.instructions import bulk_copies, conversions, mma, tcgen05, tcgen05_mma
 from tests.sim import calibration
 
+pytestmark = pytest.mark.calibration
+
 
 @pytest.mark.parametrize("name", calibration.CASES)
 def test_exact_results(name):
     for schedule in calibration.case(name).schedules:
-        got, expected, _ = calibration.run(name, schedule)
+        got, expected, _ = (
+            calibration.late_run(name) if schedule == "late" else calibration.run(name, schedule)
+        )
         assert torch.equal(got, expected), schedule
 
 
@@ -182,7 +186,7 @@ MISTAKES = {
 @pytest.fixture
 def fresh_decoding():
     """Decoded programs and address tables hold on to the semantics that they were made with."""
-    caches = (program.load, tcgen05._layout, products._unit_addresses)
+    caches = (program.load, tcgen05._layout, products._unit_addresses, bulk_copies._units)
     for cache in caches:
         cache.cache_clear()
     yield
