@@ -108,7 +108,8 @@ class Trials:
 
     def _takes_a_tile(self, m: int) -> bool:
         """A single token in activation order doesn't: it has a kernel of its own."""
-        return select.recipe(self.choice.spec.encoding, self.choice.modelled[m]) in self._recipes(m, None)
+        plain = select.recipe(self.choice.spec.encoding, self.choice.modelled[m])
+        return plain in (each._replace(arguments=each.arguments[:2]) for each in self._recipes(m, None))
 
     def recipes(self) -> Iterator[Recipe]:
         return (recipe for m, tiles in self.tiles.items() for t in tiles for recipe in self._recipes(m, t))

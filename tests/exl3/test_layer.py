@@ -9,7 +9,8 @@ import torch
 from cute_lowbit import EXL3Linear
 from cute_lowbit.gemm.schedule import Cut
 from cute_lowbit.gemm.wgmma.mainloop import fitted
-from cute_lowbit.runtime.devices import device_for
+from cute_lowbit.runtime.devices import Device, device_for
+from cute_lowbit.runtime.plan import Choice
 from tests.support import exl3
 from tests.support.compare import assert_same_bits
 from tests.support.machines import EVERYWHERE, ONE_OF_EACH, WGMMA, Machine, crossed, on, sampled
@@ -75,6 +76,15 @@ def test_blackwell_transforms_the_sums_of_few_tokens_in_its_epilogue(m, k, sm_co
     with Machine("sm_100a", "tcgen05").running(sm_count=sm_count) as run:
         exl3.assert_close(problem.layer("tcgen05")(x), problem.expected(x), roundings=4)
     assert len(run.launches) == launches
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize("n", [128, 4608])
+def test_a_warm_up_knows_every_kernel_with_the_transform_and_without(target, n):
+    weights, choice = exl3.problem(n, 256).layer()._packed, Choice(Device(target, 132))
+    known = {recipe for plan in weights.plans(choice, FP16) for recipe in plan.recipes}
+    for m in (*range(1, 300, 7), *range(300, 9000, 97)):
+        assert known >= set(weights.plan(choice, m, FP16).recipes), m
 
 
 @pytest.mark.parametrize(("machine", "bits"), crossed(ONE_OF_EACH, [(3.5,)], keep=[]))
