@@ -4,6 +4,7 @@ import argparse
 import resource
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ _USUAL_NEW_TOKENS = 128
 _MOST_EXPANDED_BYTES = 2**31
 
 
-def print_answers(args: argparse.Namespace) -> None:
+def print_answers(args: argparse.Namespace, when_loaded: Callable[[], None]) -> None:
     """`args` are those of `cute-lowbit generate`."""
     tokenizer = load_tokenizer(args.tokenizer or args.model)
     counts: tuple[int, ...] = ()
@@ -38,6 +39,7 @@ def print_answers(args: argparse.Namespace) -> None:
         model = from_pretrained(
             args.model, device_map=args.device, _only_generates=True, _token_counts=counts, **options
         )
+        when_loaded()
         may_expand = model.device.type == "cpu" and args.backend == "auto" and _process_count() < 2
         if may_expand and expansion.expand_if_small(model, _MOST_EXPANDED_BYTES):
             print(

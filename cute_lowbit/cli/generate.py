@@ -3,6 +3,7 @@
 import argparse
 import gc
 import math
+from contextlib import ExitStack
 
 from cute_lowbit.cli import options
 
@@ -35,14 +36,19 @@ def run(args: argparse.Namespace) -> int:
         (args.prompt or "").encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"--prompt is not valid UTF-8, from character {error.start + 1} on") from error
-    from cute_lowbit import checkpoints
+    with ExitStack() as loading:
+        gc.disable()  # Looking for garbage takes a tenth of the time of these imports.
+        try:
+            import torch
 
-    gc.disable()  # Looking for garbage takes a tenth of the time of these imports.
-    try:
-        checkpoints.require_extra()
-        from cute_lowbit.cli import answer
-    finally:
-        gc.enable()
+            from cute_lowbit import checkpoints
+            from cute_lowbit.runtime import workshop
 
-    answer.print_answers(args)
+            checkpoints.require_extra()
+            if args.device != "cpu" and torch.cuda.is_available():
+                loading.enter_context(workshop.standing_by())
+            from cute_lowbit.cli import answer
+        finally:
+            gc.enable()
+        answer.print_answers(args, when_loaded=loading.close)
     return 0

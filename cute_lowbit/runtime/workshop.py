@@ -4,6 +4,7 @@ The caller may hold a CUDA context and threads, so it can't fork, and may be a s
 `multiprocessing` can't spawn. It starts one fresh interpreter, which imports PyTorch and the DSL, and forks.
 """
 
+import importlib
 import multiprocessing
 import os
 import pkgutil
@@ -46,7 +47,7 @@ def compile_all(recipes: Iterable[Recipe], device: Device) -> None:
 @contextmanager
 def compiling(recipes: Iterable[Recipe], device: Device) -> Iterator[None]:
     """`compile_all` after the body, but begun before it if other processes do the work. An error ends it."""
-    can_compile = toolchain.dsl_version() is not None and toolchain.toolkits()
+    can_compile = _can_compile()
     lacking = [recipe for recipe in dict.fromkeys(recipes) if can_compile and not _is_cached(recipe, device)]
     if not lacking:
         yield
@@ -54,7 +55,7 @@ def compiling(recipes: Iterable[Recipe], device: Device) -> Iterator[None]:
     from tqdm import tqdm
 
     processes = min(usable_cores(), len(lacking), _MOST_PROCESSES)
-    if processes > 1 and len(lacking) >= _FEWEST_KERNELS:
+    if _waiting or (processes > 1 and len(lacking) >= _FEWEST_KERNELS):
         next(outcomes := _elsewhere(lacking, device, processes))
     else:
         outcomes = (_compile(recipe, device) for recipe in lacking)
@@ -75,6 +76,10 @@ def usable_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 
 
+def _can_compile() -> bool:
+    return toolchain.dsl_version() is not None and bool(toolchain.toolkits())
+
+
 def _is_cached(recipe: Recipe, device: Device) -> bool:
     """A folder that was built ahead of time has only libraries, which are of no use to the simulator."""
     suffixes = (".o",) if device.ordinal == SIMULATED else (".so", ".o")
@@ -91,38 +96,71 @@ def _compile(recipe: Recipe, device: Device) -> str | None:
     return None
 
 
-def _elsewhere(recipes: list[Recipe], device: Device, processes: int) -> Generator[str | None, None, None]:
-    ours, theirs = multiprocessing.Pipe()
-    command = [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.fspath, sys.path)]
-    environment = os.environ | _QUIET | {"CUTE_LOWBIT_CACHE": str(cache.writable_folder())}
-    # In a session of its own, Ctrl-C doesn't reach it, and one signal ends it with all that it forked.
-    server = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
-    )
-    theirs.close()
-    try:
-        # Processes that share a cache and want the same kernels then do different ones.
-        ours.send((random.Random().sample(recipes, len(recipes)), device, processes))
-        yield None  # They have begun.
-        for _ in recipes:
-            yield ours.recv()
-    except (EOFError, ConnectionError):
-        raise CompileError(
-            f"the compiling processes ended early, with status {server.wait()}; if memory ran out, "
-            "allow fewer cores, as with taskset"
-        ) from None
-    finally:
+class _Server:
+    """It imports the DSL, and then waits for one job."""
+
+    def __init__(self) -> None:
+        self.pipe, theirs = multiprocessing.Pipe()
+        command = [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.fspath, sys.path)]
+        # In a session of its own, Ctrl-C doesn't reach it, and one signal ends it with all that it forked.
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            env=os.environ | _QUIET,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+        theirs.close()
+
+    def close(self) -> None:
         with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-        ours.close()
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self.pipe.close()
+
+
+_waiting: list[_Server] = []
+
+
+@contextmanager
+def standing_by() -> Iterator[None]:
+    """For a program that may soon want kernels: a spare core gets the slow imports out of the way."""
+    if _can_compile() and usable_cores() > 2:
+        _waiting.append(_Server())
+    try:
+        yield
+    finally:
+        while _waiting:
+            _waiting.pop().close()
+
+
+def _elsewhere(recipes: list[Recipe], device: Device, processes: int) -> Generator[str | None, None, None]:
+    # Processes that share a cache and want the same kernels then do different ones.
+    job = (random.Random().sample(recipes, len(recipes)), device, processes, cache.writable_folder())
+    with closing(_waiting.pop() if _waiting else _Server()) as server:
+        try:
+            server.pipe.send(job)
+            yield None  # They have begun.
+            for _ in recipes:
+                yield server.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise CompileError(
+                f"the compiling processes ended early, with status {server.process.wait()}; if memory ran "
+                "out, allow fewer cores, as with taskset"
+            ) from None
 
 
 def serve(descriptor: int) -> None:
     caller = Connection(descriptor)
-    recipes, device, processes = caller.recv()
+    with suppress(Exception):  # It fails again in the forks, which report it.
+        importlib.import_module("cute_lowbit.runtime.compiler")
+    try:
+        recipes, device, processes, folder = caller.recv()
+    except EOFError:  # The caller was killed.
+        return
+    os.environ["CUTE_LOWBIT_CACHE"] = str(folder)
     for recipe in recipes:
-        with suppress(Exception):  # It fails again in the fork, which reports it.
+        with suppress(Exception):
             _import_sources(recipe, device)
     # The forks let go of the pipe, so that the caller notices if this process dies.
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), caller.close) as pool:

@@ -60,6 +60,17 @@ def test_a_script_with_no_main_guard_compiles_elsewhere_and_only_once(folder, tm
     assert capsys.readouterr().err == ""
 
 
+def test_a_server_that_stands_by_takes_the_first_job_or_is_sent_away(folder, monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
+    monkeypatch.setattr(workshop, "usable_cores", lambda: 3)
+    for _ in range(2):
+        with workshop.standing_by():
+            workshop.compile_all(SMALL[:1], A100)
+    assert cache.find(SMALL[0], "sm_80", ".so")
+    assert [each.poll() is not None for each in started] == [True, True]
+
+
 def test_a_failure_is_raised_after_the_rest_are_done_even_in_a_spare_folder(folder):
     folder.write_text("a file where the folder should be")
     broken = SMALL[0]._replace(arguments=("too few",))
