@@ -3,6 +3,7 @@
 import inspect
 import os
 import pkgutil
+import platform
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -49,8 +50,14 @@ def compile_kernel(recipe: Recipe, target: str, entry: str) -> Compiled:
         traced = cute.jit(launch, preprocess=False)
         function = cute.compile(traced, *placeholders, options=options, no_jit_engine=True)
         exported = Path(scratch, "kernel.o")
-        function.export_to_c(str(exported), function_name=entry)
+        function.export_to_c(str(exported), function_name=entry, **_for_any_cpu(function.export_to_c))
         return Compiled(exported.read_bytes(), function.__ptx__)
+
+
+def _for_any_cpu(export: Callable[..., None]) -> dict[str, str]:
+    """Or the launch code takes this CPU's vector instructions to other machines. DSL 4.8 has no say."""
+    can_choose = "host_cpu" in inspect.signature(export).parameters
+    return {"host_cpu": "x86-64"} if can_choose and platform.machine() == "x86_64" else {}
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The compile cache, and folders that were built ahead of time."""
 
 import os
+import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -162,6 +164,17 @@ def test_the_key_says_what_was_built(folder, monkeypatch):
     assert not cache.find(SMALL, "sm_80", ".o")
     monkeypatch.setenv("CUTE_DSL_COMPILER_OPT", "--opt-level 0")
     assert SMALL.key("sm_80", toolkit) != usual
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the launch code is portable only on x86-64")
+@pytest.mark.skipif(str(toolchain.dsl_version()).startswith("4.8."), reason="DSL 4.8 can't choose a CPU")
+def test_launch_code_runs_on_a_cpu_without_avx():
+    encoding = layout.encoding(256, True)
+    tile = select.choose(Device("sm_90a", 132), "wgmma", GemmSpec(encoding, 64, 256), 32)
+    host_object, _ = cache.compiled(select.recipe(encoding, tile), "sm_90a", 132)
+    listing = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", host_object], text=True)
+    mnemonics = set(re.findall(r"^ *[0-9a-f]+:\s+(\w+)", listing, re.MULTILINE))
+    assert "mov" in mnemonics and not [each for each in mnemonics if each.startswith("v")]
 
 
 def test_a_temporary_folder_may_have_any_name(folder, tmp_path, monkeypatch):
