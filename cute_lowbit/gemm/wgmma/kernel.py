@@ -24,8 +24,8 @@ from cute_lowbit.gemm.common.tma import Maps, TmaProducer
 from cute_lowbit.gemm.common.warpgroup_epilogue import Consumer, WarpgroupEpilogue
 from cute_lowbit.gemm.fusion import PLAIN, Fusion
 from cute_lowbit.gemm.spec import Encoding, Problem, Schedule
-from cute_lowbit.gemm.wgmma import transform
 from cute_lowbit.gemm.wgmma.config import GATE_REGISTERS, PRODUCER_REGISTERS, WgmmaTile
+from cute_lowbit.gemm.wgmma.transform_kernel import hadamard_signs, stage_sums
 from cute_lowbit.runtime.hardware import REGISTER_FILE, WARP, WARPGROUP
 
 _CONSUMERS_BARRIER, _LEAD_BARRIER = 8, 9
@@ -190,11 +190,11 @@ class WgmmaGemm(Gemm):
     ) -> None:
         self._sync_consumers()  # The other warpgroup may still be reading the stage.
         stage = pipeline.x + slot * self.tma.x_bytes
-        transform.stage_sums(self.operand, _by_tokens(sums), stage, me.group, me.thread)
+        stage_sums(self.operand, _by_tokens(sums), stage, me.group, me.thread)
         sums.fill(0)
         steps = range(self.unit_steps)
         signs = [
-            self._fragment(mma, transform.signs(self.operand, me.group, me.thread, step)) for step in steps
+            self._fragment(mma, hadamard_signs(self.operand, me.group, me.thread, step)) for step in steps
         ]
         self._sync_consumers()
         warpgroup.fence()

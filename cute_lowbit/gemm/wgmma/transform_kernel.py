@@ -27,7 +27,7 @@ def stage_sums(operand: Any, sums: list[list[Any]], stage: Int32, group: Int32, 
     ptx.emit("fence.proxy.async.shared::cta", [])
 
 
-def signs(operand: Any, group: Int32, thread: Int32, step: int) -> list[Int32]:
+def hadamard_signs(operand: Any, group: Int32, thread: Int32, step: int) -> list[Int32]:
     """A fragment of Sylvester's matrix, which is -1 where row and column share an odd number of bits."""
     row, column = group << 6 | thread >> 1 & 48 | thread >> 2 & 7, 16 * step | 2 * (thread & 3)
     is_odd = ptx.compute("popc.b32", Int32, row & column) & 1
