@@ -1,6 +1,6 @@
 """`python -m bench.models`: whole models of the real sizes, low-bit against dense, through `model.generate`.
 
-The weights are random, and made on the device. `--table` rewrites the tables in docs/generation.md.
+The weights are random, and made on the device. `--table` rewrites the tables in docs/generation-speed.md.
 """
 
 import argparse
@@ -299,7 +299,7 @@ def table(record: dict[str, Any]) -> str:
     return "\n".join([caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
-def update_docs(results: Path, page: Path = ROOT / "docs" / "generation.md") -> None:
+def update_docs(results: Path, page: Path = ROOT / "docs" / "generation-speed.md") -> None:
     tables = [table(json.loads(path.read_bytes())) for path in sorted(results.glob("*.json"))]
     if not tables:
         raise ValueError(f"{results} holds no record; run `python -m bench.models` on a GPU first")

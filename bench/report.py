@@ -58,15 +58,17 @@ def _missing_peers(record: Record) -> list[str]:
 
 
 def update_docs(results: Path, root: Path = ROOT) -> list[Path]:
-    """Rewrite what lies between the markers in README.md and docs/benchmarks.md, and the plots there."""
+    """Rewrite what lies between the markers in the README and two pages of docs, and their plots."""
     paths = [results] if results.suffix == ".json" else sorted(results.glob("*.json"))
     paths += sorted(results.glob(f"{SWEEPS}/*.json"))
     if not paths:
         raise ValueError(f"{results} holds no record; run `python -m bench` on a GPU first")
     records = sorted(map(Record.load, paths), key=lambda record: (record.device, record.seed is None))
-    pages = [root / "README.md", root / "docs" / "benchmarks.md"]
+    pages = [root / "README.md", root / "docs" / "benchmarks.md", root / "docs" / "times.md"]
     _replace_between_markers(pages[0], [part for record in records for part in _headline(record, root)])
-    _replace_between_markers(pages[1], [part for record in records for part in _details(record, root)])
+    _replace_between_markers(pages[1], [part for record in records for part in _summary(record)])
+    standard = (record for record in records if record.seed is None)
+    _replace_between_markers(pages[2], [part for record in standard for part in _times(record, root)])
     return pages
 
 
@@ -84,13 +86,16 @@ def _headline(record: Record, root: Path) -> list[str]:
     return [f"![The best peer's time over ours on {record.device}](docs/{name})", ratios(record)]
 
 
-def _details(record: Record, root: Path) -> list[str]:
+def _summary(record: Record) -> list[str]:
+    versions = ", ".join(f"{package} {version}" for package, version in record.versions.items())
+    title = record.device if record.seed is None else f"{record.device}, at any M"
+    return [f"## {title}", f"Measured with {versions}.", ratios(record)]
+
+
+def _times(record: Record, root: Path) -> list[str]:
     from cute_lowbit.measure import plots
 
-    versions = ", ".join(f"{package} {version}" for package, version in record.versions.items())
-    if record.seed is not None:
-        return [f"## {record.device}, at any M", f"Measured with {versions}.", ratios(record)]
-    parts = [f"## {record.device}", f"Measured with {versions}. Times are in microseconds.", ratios(record)]
+    parts = [f"## {record.device}"]
     for op in (OPS[name] for name in _TABULATED_OPS):
         if record.cells.keys() & op.cells():
             parts.append(f"### {op.title}")

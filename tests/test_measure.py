@@ -311,14 +311,14 @@ def test_report_rewrites_only_what_lies_between_the_markers(tmp_path):
     record.cells |= {cell._replace(op="w2a8_forward"): results for cell, results in record.cells.items()}
     record.merge_into(tmp_path)
     (tmp_path / "docs").mkdir()
-    for name in ("README.md", "docs/benchmarks.md"):
+    for name in ("README.md", "docs/benchmarks.md", "docs/times.md"):
         (tmp_path / name).write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
     for page in report.update_docs(tmp_path, tmp_path):
         text = page.read_text()
         assert text.startswith(f"before\n{report.BEGIN}\n")
         assert text.endswith(f"{report.END}\nafter\n")
         assert "stale" not in text
-        assert "2.83x" in text
+        assert ("| N x K" if page.name == "times.md" else "2.83x") in text
     assert [plot.name for plot in (tmp_path / "docs/plots").iterdir()] == ["test-gpu-w2a8.svg"]
 
 
@@ -372,9 +372,9 @@ def test_the_report_gives_a_sweep_by_band(tmp_path):
     cells[Cell("w4a16", 384, 128, 8192)] = {OURS: Result(2.0), "peer": Result(1.9), "slow": Result(9.0)}
     Record("Test GPU", {}, cells, seed=7).merge_into(tmp_path)
     (tmp_path / "docs").mkdir()
-    for name in ("README.md", "docs/benchmarks.md"):
+    for name in ("README.md", "docs/benchmarks.md", "docs/times.md"):
         (tmp_path / name).write_text(f"{report.BEGIN}{report.END}")
-    for page in report.update_docs(tmp_path, tmp_path):
+    for page in report.update_docs(tmp_path, tmp_path)[:2]:
         text = " ".join(page.read_text().split())
         assert "--seed 7" in text
         assert "| w2a8 | 4.00x (2.00) | 0.50x (0.50) | - | - | - | no ratio at 128x256, M=1024 | 5 |" in text
