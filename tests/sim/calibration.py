@@ -56,7 +56,7 @@ CASES = {
 def case(name):
     builder, *arguments = CASES[name]
     module, _, attribute = builder.partition(".")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(record=True):  # Importing the DSL adds a filter of its own.
         warnings.simplefilter("ignore")  # They warn about their own use of their own libraries.
         kernel = getattr(importlib.import_module(f"tests.sim.{module}"), attribute)(*arguments)
         assert kernel.built

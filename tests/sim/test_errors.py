@@ -15,6 +15,7 @@ LOAD = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 STORE = "cp.async.bulk.global.shared::cta.bulk_group"
 FREE = "@p0 tcgen05.dealloc.cta_group::1.sync.aligned.b32 r3,"
 READ_SUMS = "tcgen05.ld.sync.aligned.32x32b.x1.b32 {r6},"
+FIRST_OF_TWO = "@leader mov.u32 r9, r1; setp.lt.u32 p6, tid, 2;"
 
 
 def instruction_descriptor(flipped):
@@ -30,6 +31,18 @@ FAULTS = {
         ("global misaligned", "alignment", "ld.global", {"ld.global": "ld.global.u32 r1, [d0+2];"}),
         ("shared misaligned", "alignment", "st.shared", {"st.shared": "st.shared.v2.u32 [r0], {r1, r1};"}),
         ("unwritten register", "poison", "st.global", {"st.shared": "st.shared.u32 [r0], r9;"}),
+        (
+            "one unwritten lane of two",
+            "poison",
+            "st.global",
+            {"st.shared": f"{FIRST_OF_TWO} @p6 add.u32 r1, r9, 0; st.shared.u32 [r0], r1;"},
+        ),
+        (
+            "one unwritten lane of two that store",
+            "poison",
+            "st.global",
+            {"st.shared": f"{FIRST_OF_TWO} st.shared.u32 [r0], r1; @p6 st.shared.u32 [r0], r9;"},
+        ),
         ("unwritten memory", "poison", "st.global", {"st.shared": ""}),
         (
             "one unwritten byte",
