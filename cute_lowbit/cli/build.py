@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if min(sm_counts) < 1:
         raise ValueError(f"--sm-count has {min(sm_counts)}; wanted at least 1")
     from cute_lowbit.cli import prebuild
+    from cute_lowbit.gemm import tuning
     from cute_lowbit.runtime.devices import Device
 
     devices = [Device(args.target, count) for count in sm_counts]
@@ -35,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
         devices, options.words(args.formats), shapes, args.packbits, args.model, args.dtype
     )
     prebuild.build_libraries(recipes, devices[0], args.out)
+    tuning.export(args.out)
     print(f"{args.out} has the {len(recipes)} kernels")
     counts = " or ".join(map(str, sm_counts))
     print(f"On an {args.target} GPU with {counts} SMs, set CUTE_LOWBIT_CACHE to a copy of {args.out}")

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from cute_lowbit import checkpoints
 from cute_lowbit.formats import registry
-from cute_lowbit.gemm import tuning
 from cute_lowbit.ops.packbits.plans import every_kernel
 from cute_lowbit.runtime import cache, trust, workshop
 from cute_lowbit.runtime.devices import Device
@@ -48,11 +47,9 @@ def _shape_plans(name: str, shapes: list[tuple[int, int]], choices: list[Choice]
 
 
 def build_libraries(recipes: list[Recipe], device: Device, folder: Path) -> None:
-    """The stored tunings go with them."""
     trust.make_folder(folder, 0o755)  # A bad --out should not cost a build.
     workshop.compile_all(recipes, device)
     for recipe in recipes:
         library = cache.library(recipe, device.target, device.sm_count)
         if not cache.is_sound(folder / library.name):
             cache.write(folder / library.name, cache.read(library))
-    tuning.export(folder)
