@@ -11,12 +11,14 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.nn.functional import silu
 
 import cute_lowbit
 from cute_lowbit.formats.gptq import layout
 from cute_lowbit.integrations.vllm import RENAMED_PARTS
 from cute_lowbit.integrations.vllm.claims import is_beyond_vllm
 from cute_lowbit.integrations.vllm.experts import Mixture, ServedExperts, ServedStacks
+from cute_lowbit.integrations.vllm.fold import Fold
 from cute_lowbit.integrations.vllm.linear import ServedLinear, Share, SideBySide, Split
 from cute_lowbit.integrations.vllm.served import Roster, served_experts, served_linear
 from cute_lowbit.integrations.vllm.source import open_source
@@ -27,6 +29,7 @@ from tests.integrations.models import llama, mixture
 
 CPU = torch.device("cpu")
 QKV = [f"model.layers.0.self_attn.{letter}_proj" for letter in "qkv"]
+GATE_UP = [f"model.layers.0.mlp.{role}_proj" for role in ("gate", "up")]
 DOWN, EXPERTS = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts"
 PLAIN = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 
@@ -213,6 +216,36 @@ def test_a_reload_keeps_the_memory_or_is_refused(tmp_path):
     with pytest.raises(ValueError, match="pack into another layout"):
         served.load(tmp_path, "qkv")
     assert error(served(x), wanted) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "is_folded"),
+    [
+        ({"share_order": True}, True),
+        ({"bits": 3}, True),
+        ({"special": {GATE_UP[1]: None}}, False),
+        ({"act_order": False}, False),
+    ],
+    ids=["joined", "side by side", "up dense", "in order"],
+)
+def test_downs_order_is_folded_into_gate_and_up_through_any_reload(tmp_path, options, is_folded):
+    x, config = torch.randn(5, 128).half(), {"num_hidden_layers": 1, "intermediate_size": 256}
+    folders = [tmp_path / name for name in "ab"]
+    mlps = [llama(folder, config=config, **options).model.layers[0].mlp for folder in folders]
+    fold, source, narrow, wide = Fold(), source_of(folders[0]), Share(128, range(128)), Share(256, range(256))
+    first = Rank(ServedLinear(source, GATE_UP, CPU, "linear", Split(narrow, [wide] * 2, 512), fold))
+    second = Rank(ServedLinear(source, [DOWN], CPU, "linear", Split(wide, [narrow], 128), fold))
+    second.load(folders[0])
+    addresses = set()
+    for reloaded, holds in ((first, (0, 0)), (second, (0, 1)), (first, (1, 1)), (second, (1, 0))):
+        reloaded.load(*((folders[holds[0]], range(2)) if reloaded is first else (folders[holds[1]],)))
+        gate, up = first(x).chunk(2, 1)
+        mlp = mlps[holds[0]]
+        wanted = mlps[holds[1]].down_proj(silu(mlp.gate_proj(x.float())) * mlp.up_proj(x.float()))
+        assert error(second(silu(gate) * up), wanted) < 3e-3
+        assert (second.served.running is not second.served.module) == is_folded
+        addresses.add(tuple(t.data_ptr() for each in fold.members for t in each.running.buffers()))
+    assert len(addresses) == 1
 
 
 def test_what_is_missing_or_would_be_ignored_is_named(tmp_path):

@@ -16,6 +16,7 @@ from cute_lowbit.checkpoints import files
 from cute_lowbit.checkpoints.methods.mxfp4 import Mxfp4
 from cute_lowbit.checkpoints.mixtures import PROJECTIONS
 from cute_lowbit.integrations.vllm.experts import Mixture, ServedExperts, ServedStacks
+from cute_lowbit.integrations.vllm.fold import ARCHITECTURES, Fold
 from cute_lowbit.integrations.vllm.linear import ServedLinear
 from cute_lowbit.integrations.vllm.methods import ExpertsMethod, PackedMethod, UnnamedMethod, unnamed
 from cute_lowbit.integrations.vllm.served import Roster
@@ -38,6 +39,9 @@ class Chooser:
         folder = files.locate(config.model, weights=not self.is_dummy, **options)
         self.source = open_source(folder, config.hf_config, dtype, self.is_dummy)
         self.roster = Roster(dtype, self.is_dummy)
+        # An adapter's matrices, like vLLM's biases, are in the checkpoint's order.
+        self._may_fold = self.lora is None and set(config.hf_config.architectures or [""]) <= ARCHITECTURES
+        self._folds: dict[str, Fold] = {}
 
     def method_for(self, layer: Any, prefix: str) -> Any:
         while self.config.mappers:  # A model's parts add theirs as they are built.
@@ -68,7 +72,11 @@ class Chooser:
             return UnquantizedLinearMethod()
         for name in names:
             source.check_bias(name, layer.has_bias)
-        return PackedMethod(self.roster, partial(ServedLinear, source, names, self.device, "linear"))
+        fold = self._folds.pop(parent, None) if leaf == "down_proj" else None
+        if leaf == "gate_up_proj" and self._may_fold and not layer.has_bias:
+            fold = self._folds[parent] = Fold()
+        serve = partial(ServedLinear, source, names, self.device, "linear", fold=fold)
+        return PackedMethod(self.roster, serve)
 
     def _vocabulary(self, layer: Any, prefix: str) -> Any:
         source, role = self.source, "head" if isinstance(layer, ParallelLMHead) else "embedding"

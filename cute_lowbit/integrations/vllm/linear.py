@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from cute_lowbit.checkpoints.wrappers import Rotated, Rotation
 from cute_lowbit.formats.registry import BitLinear
+from cute_lowbit.integrations.vllm.fold import Fold
 from cute_lowbit.integrations.vllm.served import Receiver, Served
 from cute_lowbit.integrations.vllm.source import Shape, Source
 from cute_lowbit.layers import sharding
@@ -48,10 +49,18 @@ class Split(NamedTuple):
 
 class ServedLinear(Served):
     def __init__(
-        self, source: Source, names: list[str], device: torch.device, role: str, split: Split
+        self,
+        source: Source,
+        names: list[str],
+        device: torch.device,
+        role: str,
+        split: Split,
+        fold: Fold | None = None,
     ) -> None:
         super().__init__(source, names, device, role)
-        self.split = split
+        self.split, self.fold = split, fold
+        if fold:
+            fold.members.append(self)
         # Where ids outnumber stored layers, the first holds several, as when q, k and v are stored fused.
         extra = len(split.outputs) - len(names)
         if extra < 0:

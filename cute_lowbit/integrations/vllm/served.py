@@ -6,7 +6,7 @@ so no packed tensor may show in the trace. The graph holds an opaque operator an
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from cute_lowbit.integrations.vllm import RENAMED_PARTS
+from cute_lowbit.integrations.vllm.fold import Fold
 from cute_lowbit.integrations.vllm.source import Received, Shape, Source
 from cute_lowbit.layers.module import settle
 from cute_lowbit.layers.warm_up import warm_up
@@ -72,6 +73,9 @@ class Served(ABC):
         """`names` are those of the stored layers that make up vLLM's."""
         self.source, self.names, self.device, self.role = source, names, device, role
         self.module: torch.nn.Module | None = None
+        self.running: torch.nn.Module | None = None
+        """What the operator calls: `module`, or what a `fold` has made of it."""
+        self.fold: Fold | None = None
         self._is_new = False
         """Whether `module` has had weights since the last check."""
         self.handle = torch.zeros(1, dtype=torch.int32, device=device)
@@ -149,12 +153,18 @@ class Served(ABC):
             except ValueError as error:
                 raise ValueError(f"{each} can't be split as vLLM splits it: {error}") from error
         if len(self._pieces) == len(self.names):
-            self._hold(self.assemble([self._pieces.pop(each) for each in self.names]).requires_grad_(False))
+            new = self.assemble([self._pieces.pop(each) for each in self.names]).requires_grad_(False)
+            with self.fold.lifted() if self.fold else nullcontext():
+                self._hold(new)
+
+    def run(self, module: torch.nn.Module) -> None:
+        self.running = _BY_HANDLE[self.handle.data_ptr()] = module
 
     def _hold(self, new: torch.nn.Module) -> None:
         """A reload goes into the old memory, whose addresses are in vLLM's CUDA graphs."""
         if self.module is None:
-            self.module = _BY_HANDLE[self.handle.data_ptr()] = new
+            self.module = new
+            self.run(new)
         elif _layout(new) == _layout(self.module):
             for held, fresh in zip(_tensors(self.module), _tensors(new), strict=True):
                 held.copy_(fresh)
@@ -195,7 +205,7 @@ class Roster:
         with usual_defaults():
             for each in pending if self.is_dummy else ():
                 each.fill_with_stand_ins()
-            modules = [each.module for each in pending if each.module is not None]
+            modules = [each.running for each in pending if each.running is not None]
             warm_up(torch.nn.ModuleList(modules), self.dtype)
         served.check_delivery()
         settle(served.handle)
