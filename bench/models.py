@@ -34,7 +34,7 @@ BATCHES = (1, 16, 64)
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
 """transformers adds its default, a top-k of 50."""
 FLOOR_BYTES_PER_S = 3e12
-_GROUP = 128
+GROUP = 128
 
 
 class Sizes(NamedTuple):
@@ -63,15 +63,25 @@ def _ternary(n: int, k: int, device: str) -> torch.nn.Module:
     )
 
 
-def _int4(n: int, k: int, device: str, act_order: bool = False) -> torch.nn.Module:
+def random_int4(n: int, k: int, device: str, act_order: bool) -> dict[str, torch.Tensor]:
     """Layers of one K have the same order, as those that share an input do."""
     order = torch.randperm(k, generator=torch.Generator().manual_seed(k)) if act_order else torch.arange(k)
     qweight = torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32, device=device)
-    qzeros = torch.full((k // _GROUP, n // 8), 0x77777777, dtype=torch.int32, device=device)
+    qzeros = torch.full((k // GROUP, n // 8), 0x77777777, dtype=torch.int32, device=device)
     # With one sign, the codes' mean would build up until all tokens went to the same experts.
-    scales = (torch.randn(k // _GROUP, n, device=device) / (16 * k**0.5)).half()
-    config = {"bits": 4, "group_size": _GROUP, "sym": True, "desc_act": act_order}
-    return GPTQLinear(qweight, qzeros, scales, (order // _GROUP).to(device), config=config)
+    scales = (torch.randn(k // GROUP, n, device=device) / (16 * k**0.5)).half()
+    return {
+        "qweight": qweight,
+        "qzeros": qzeros,
+        "scales": scales,
+        "g_idx": (order // GROUP).int().to(device),
+    }
+
+
+def _int4(n: int, k: int, device: str, act_order: bool = False) -> torch.nn.Module:
+    config = {"bits": 4, "group_size": GROUP, "sym": True, "desc_act": act_order}
+    tensors: dict[str, Any] = random_int4(n, k, device, act_order)
+    return GPTQLinear(**tensors, config=config)
 
 
 def _mxfp4(n: int, k: int, device: str) -> torch.nn.Module:

@@ -3,9 +3,14 @@
 import argparse
 import gc
 import math
-from contextlib import ExitStack
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from cute_lowbit.cli import options
+
+# transformers imports these wherever they are installed, for images and metrics, and that takes seconds.
+_UNUSED = ("sklearn", "scipy", "torchvision", "torchaudio")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,18 +42,29 @@ def run(args: argparse.Namespace) -> int:
     except UnicodeEncodeError as error:
         raise ValueError(f"--prompt is not valid UTF-8, from character {error.start + 1} on") from error
     with ExitStack() as loading:
-        gc.disable()  # Looking for garbage takes a tenth of the time of these imports.
-        try:
+        with _quick_imports():
             import torch
 
             from cute_lowbit import checkpoints
             from cute_lowbit.runtime import workshop
 
-            checkpoints.require_extra()
             if args.device != "cpu" and torch.cuda.is_available():
                 loading.enter_context(workshop.standing_by())
+            checkpoints.require_extra()
             from cute_lowbit.cli import answer
-        finally:
-            gc.enable()
         answer.print_answers(args, when_loaded=loading.close)
     return 0
+
+
+@contextmanager
+def _quick_imports() -> Iterator[None]:
+    """A transformers that is first imported inside takes the unused packages for absent, from then on."""
+    hidden = [name for name in _UNUSED if not {name, "transformers"} & sys.modules.keys()]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()  # Looking for garbage takes a tenth of the time.
+    try:
+        yield
+    finally:
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]

@@ -1,10 +1,13 @@
-"""`bench.models`, at toy size."""
+"""`bench.models` and `bench.starting`, at toy size."""
 
 import json
+import os
+import time
 
 import pytest
 
 from bench import models as benchmark
+from bench import starting
 
 TOY = {
     **{"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128},
@@ -52,3 +55,12 @@ def test_a_record_from_before_generate_was_timed_still_opens():
         "| Tokens/s, batch 16 | 8 (2.00x) | 4 |",
         "| Step outside the projections | 52% | 52% |",
     ]
+
+
+def test_a_start_is_timed_without_the_packages_that_transformers_would_drag_in(tmp_path, monkeypatch):
+    starting.write_folder(tmp_path / "model", "cpu", **TOY)
+    for name in ("sklearn", "scipy", "torchvision"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    began = time.perf_counter()
+    assert 0.1 < starting.seconds_to_first_word(tmp_path / "model", tmp_path) < time.perf_counter() - began
