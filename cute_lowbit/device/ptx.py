@@ -194,6 +194,12 @@ def select(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
     return compute("selp.b32", type(chosen), chosen, type(chosen)(otherwise), Boolean(condition))
 
 
+def select_fields(condition: Boolean, chosen: Any, otherwise: Any) -> Any:
+    """Between two NamedTuples of a kernel's arguments, which can't be indexed as it runs."""
+    pairs = zip(chosen, otherwise, strict=True)
+    return type(chosen)(*(type(new)(cutlass.select_(condition, new, old)) for new, old in pairs))
+
+
 def either(condition: Boolean, first: Any, second: Any) -> Int32:
     """As `select`, for integers, in a form that the compiler can see through."""
     return Int32(cutlass.select_(condition, Int32(first), Int32(second)))

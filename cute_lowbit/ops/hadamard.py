@@ -1,12 +1,13 @@
 """Hadamard transforms of tokens, with the scales that go before or after them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from cute_lowbit.ops import hadamard_matrices
 from cute_lowbit.runtime import checks, settings
-from cute_lowbit.runtime.arguments import Int, Pointer
+from cute_lowbit.runtime.arguments import Int, Optional, Pointer
 from cute_lowbit.runtime.hardware import WARP, ceil_div
 from cute_lowbit.runtime.operation import operation
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, call, launch
@@ -47,16 +48,24 @@ class HadamardTile(NamedTuple):
         return 4 * (self.columns + 8)
 
 
-class Arguments(NamedTuple):
+class Part(NamedTuple):
+    """One tensor's transform. Its tokens go to those of `out`, from `column` on."""
+
     x: Pointer
     signs: Pointer
     scales: Pointer
     bias: Pointer
     gain: Pointer
     out: Pointer
+    column: Int = 0
+
+
+class Arguments(NamedTuple):
     runs: Int
     runs_per_token: Int
+    out_pitch: Int
     pdl: Int
+    parts: Optional
 
 
 def _lanes(order: int, most: int) -> int:
@@ -111,16 +120,32 @@ def scaled_hadamard(
 
     U acts on each run of `width`. All tensors but x are static.
     """
-    device, out, static = choice.for_kernels, x.new_empty(x.shape), (signs, scales, bias, gain)
+    out, static = x.new_empty(x.shape), (signs, scales, bias, gain)
     if not x.numel():
         return Plan(results=(out,))
-    if device is None:
+    if choice.for_kernels is None:
         return call(_reference, (x, *static, width, inbound), out)
-    checks.half_operand(x)
-    order, runs = len(signs), x.numel() // width
+    return together(choice, [(Part(x, *static, out), width)], inbound)
+
+
+def together(choice: Choice, parts: Sequence[tuple[Part, int]], inbound: bool) -> Plan:
+    """Kernels for parts, each with its transform's width. Those that are alike share a launch."""
+    alike: dict[tuple, list[Part]] = {}
+    for part, width in parts:
+        checks.half_operand(part.x)
+        dtypes = (None if each is None else each.dtype for each in (part.x, part.scales, part.bias))
+        transform = Transform(width, len(part.signs), inbound, *dtypes)  # type: ignore[arg-type]
+        alike.setdefault((transform, part.x.shape, part.out.shape), []).append(part)
+    return sum((_launch(choice, kind[0], group) for kind, group in alike.items()), Plan())
+
+
+def _launch(choice: Choice, transform: Transform, parts: list[Part]) -> Plan:
+    assert choice.device is not None
+    (width, order, *_), x, out = transform, parts[0].x, parts[0].out
     tile = spread_tile(order, width)
-    if runs * width // (order * tile.columns) > 2 * device.sm_count:
+    if len(parts) * x.numel() // (order * tile.columns) > 2 * choice.device.sm_count:
         tile = wide_tile(order, width)
-    transform = Transform(width, order, inbound, x.dtype, scales.dtype, None if bias is None else bias.dtype)
-    arguments = Arguments(x, *static, out, runs, x.shape[-1] // width, settings.switches.pdl)
-    return launch(Recipe(f"{__name__}_kernel.Hadamard", (transform, tile)), arguments, out, static=static)
+    counts = (x.numel() // width, x.shape[-1] // width, out.shape[-1])
+    static = tuple(each for part in parts for each in (part.signs, part.scales, part.bias, part.gain))
+    recipe = Recipe(f"{__name__}_kernel.Hadamard", (transform, tile, len(parts)))
+    return launch(recipe, Arguments(*counts, settings.switches.pdl, tuple(parts)), out, static=static)

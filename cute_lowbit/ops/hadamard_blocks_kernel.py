@@ -159,8 +159,7 @@ class BlockHadamard:
 def _part_of(parts: Sequence[Part], block: Int32) -> Part:
     found = parts[0]
     for part in parts[1:]:
-        pairs = zip(part, found, strict=True)
-        found = Part(*(type(new)(cutlass.select_(block >= part.first_block, new, old)) for new, old in pairs))
+        found = ptx.select_fields(block >= part.first_block, part, found)
     return found
 
 

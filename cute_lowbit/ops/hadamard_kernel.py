@@ -18,8 +18,9 @@ from cutlass import BFloat16, Float32, Int32, Int64
 
 from cute_lowbit.device import dtypes, memory, pdl, ptx
 from cute_lowbit.device.memory import shared_base
-from cute_lowbit.ops.hadamard import Arguments, HadamardTile, Transform
+from cute_lowbit.ops.hadamard import Arguments, HadamardTile, Part, Transform
 from cute_lowbit.ops.hadamard_matrices import WORD_BITS
+from cute_lowbit.runtime.arguments import dsl_types
 from cute_lowbit.runtime.hardware import WARP, ceil_div
 
 _BF16_ONES = 0x3F803F80
@@ -38,6 +39,7 @@ class _Run(NamedTuple):
     bias: Int64
     out: Int64
     signs: Int64
+    gain: Int64
     fold: Int32
 
 
@@ -100,8 +102,9 @@ def _two_bf16(value: Float32) -> Int32:
 
 
 class Hadamard:
-    def __init__(self, transform: Transform, tile: HadamardTile) -> None:
-        self.transform, self.tile = transform, tile
+    def __init__(self, transform: Transform, tile: HadamardTile, parts: int) -> None:
+        self.transform, self.tile, self.parts = transform, tile, parts
+        self.layout = dsl_types(Arguments)._replace(parts=(dsl_types(Part),) * parts)
         self.order, self.threads = transform.order, tile.threads(transform.order)
         self.row_length = transform.width // self.order
         self.folds = self.row_length // tile.columns
@@ -117,7 +120,7 @@ class Hadamard:
 
     @cute.jit
     def __call__(self, arguments: Arguments, stream: CUstream) -> None:
-        grid, smem = [arguments.runs * self.folds], self.order * self.tile.pitch
+        grid, smem = [arguments.runs * self.folds, self.parts], self.order * self.tile.pitch
         pdl.launch(self.kernel(arguments), arguments.pdl, stream, grid, self.threads, smem)
 
     @cute.kernel
@@ -133,7 +136,7 @@ class Hadamard:
         pdl.launch_dependents()
         early_scales = self._early_scales(run, place)
         first_patch = self._open(run, cutlass.min(warp, self.patches - 1), lane)
-        factor = read_gain(arguments.gain, self.transform.inbound) * self.transform.width**-0.5
+        factor = read_gain(run.gain, self.transform.inbound) * self.transform.width**-0.5
         pdl.wait()
 
         self._stage(sylvester(self._add_folds(run, place, early_scales), part, self.tile.lanes), row, part)
@@ -147,14 +150,18 @@ class Hadamard:
     def _locate(self, arguments: Arguments) -> _Run:
         wanted = self.transform
         index, fold = ptx.divide(Int32(cute.arch.block_idx()[0]), self.folds)
-        first = Int64(index) * wanted.width
-        feature = Int64(ptx.divide(index, arguments.runs_per_token)[1] * wanted.width)
+        token, run = ptx.divide(index, arguments.runs_per_token)
+        part, feature = arguments.parts[0], Int64(run * wanted.width)
+        for number, other in enumerate(arguments.parts[1:], 1):
+            part = ptx.select_fields(Int32(cute.arch.block_idx()[1]) == number, other, part)
+        first_out = Int64(token) * Int64(arguments.out_pitch) + Int64(part.column) + feature
         return _Run(
-            x=arguments.x + first * wanted.x.itemsize,
-            scales=arguments.scales + feature * wanted.scales.itemsize,
-            bias=arguments.bias + feature * (wanted.bias.itemsize if wanted.bias else 0),
-            out=arguments.out + first * wanted.x.itemsize,
-            signs=arguments.signs,
+            x=part.x + Int64(index) * wanted.width * wanted.x.itemsize,
+            scales=part.scales + feature * wanted.scales.itemsize,
+            bias=part.bias + feature * (wanted.bias.itemsize if wanted.bias else 0),
+            out=part.out + first_out * wanted.x.itemsize,
+            signs=part.signs,
+            gain=part.gain,
             fold=fold,
         )
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cute_lowbit import TrellisLinear, simulate
+from cute_lowbit.layers.fused import Projection
 from cute_lowbit.runtime.devices import Device, Unavailable
 from cute_lowbit.runtime.plan import Choice
 from tests.support import machines, qtip
@@ -35,6 +36,24 @@ def assert_accurate(got, problem, x):
 def test_as_accurate_as_a_dense_layer(machine, dtype):
     problem, x = qtip.problem(N, K, bias=dtype is BF16), torch.randn(2, 3, K).to(dtype)
     assert_accurate(forward(machine, problem, x), problem, x)
+
+
+SIBLINGS = {"qkv": ((2 * N, N, N), {}), "in blocks": ((N, N), {"rcp": 2, "tp_rank": 2, "bias": True})}
+
+
+@pytest.mark.parametrize(
+    ("machine", "name", "launches"),
+    machines.crossed(ONE_OF_EACH, [("qkv", 6), ("in blocks", 4)], keep=[("sm_90a", "qkv", 6)]),
+)
+def test_layers_of_one_input_share_their_transforms_launches(machine, name, launches):
+    (widths, options), x = SIBLINGS[name], torch.randn(3, K).half()
+    problems = [qtip.problem(n, K, **options) for n in widths]
+    layers = [problem.layer(machine.backend).to(machine.device) for problem in problems]
+    with machine.running() as run:
+        got = Projection(layers)(machine.put(x))
+    assert run is None or len(run.launches) == launches
+    for part, problem in zip(got.split(widths, 1), problems, strict=True):
+        assert_accurate(part, problem, x)
 
 
 @on(GPU)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -21,8 +22,9 @@ from cute_lowbit.formats.trellises import bands
 from cute_lowbit.gemm.arguments import Matrix, Operands
 from cute_lowbit.gemm.plan import product
 from cute_lowbit.layers.format import Format, PackedWeights, Tensors, kernel_vector, pick
-from cute_lowbit.ops import hadamard_matrices
-from cute_lowbit.ops.hadamard import gain_for, scaled_hadamard
+from cute_lowbit.ops import hadamard_matrices, rowwise
+from cute_lowbit.ops.hadamard import Part, gain_for, scaled_hadamard, together
+from cute_lowbit.ops.steps import Gate, Norm, Source
 from cute_lowbit.runtime import checks
 from cute_lowbit.runtime.devices import Unavailable, check_target
 from cute_lowbit.runtime.plan import Buffer, Choice, Plan, buffer, call
@@ -115,12 +117,32 @@ class Qtip(Format):
     def plan(self, choice: Choice, x: Buffer, dtype: torch.dtype, tensors: Tensors) -> Plan:
         if not self.transforms:
             return self._product(choice, x, tensors)
-        gain, bias = tensors["gain"], tensors.get("bias")
-        inbound = (tensors["in_signs"], tensors["su"], None, gain, self.in_width, True)
-        outbound = (tensors["out_signs"], tensors["sv"], bias, gain, self.out_width, False)
-        plan = scaled_hadamard.plan(choice, x, *inbound)
+        plan = scaled_hadamard.plan(choice, x, *_way_in(tensors), self.in_width, True)
         plan += self._product(choice, plan.result, tensors)
-        return plan + scaled_hadamard.plan(choice, plan.result, *outbound)
+        return plan + scaled_hadamard.plan(choice, plan.result, *_way_out(tensors), self.out_width, False)
+
+    @classmethod
+    def projection(
+        cls,
+        choice: Choice,
+        x: Buffer,
+        parts: Sequence[PackedWeights],
+        norm: Norm | None,
+        gate: Gate | None,
+        residual: Buffer | None,
+    ) -> Plan | None:
+        """A transform mixes a whole token, so no product can take it in. Like ones share a launch."""
+        if choice.for_kernels is None:
+            return None
+        plan, starts = rowwise.plan(choice, x, Source(norm)), [0, *accumulate(each.n for each, _ in parts)]
+        out, ways_in, ways_out, products = x.new_empty((*x.shape[:-1], starts[-1])), [], [], Plan()
+        for (each, held), start in zip(parts, starts, strict=False):
+            mixed = torch.empty_like(x)
+            products += each._product(choice, mixed, held)
+            ways_in.append((Part(plan.result, *_way_in(held), mixed), each.in_width))
+            ways_out.append((Part(products.result, *_way_out(held), out, start), each.out_width))
+        plan += together(choice, ways_in, True) + products + together(choice, ways_out, False)
+        return plan + rowwise.plan(choice, out, Source(), gate, residual)
 
     def backward(self, choice: Choice, y: Buffer, tensors: Tensors) -> Plan:
         matrix = self._matrix(choice, y.dtype, tensors)
@@ -191,6 +213,14 @@ class Qtip(Format):
             given[scale], given["tp_rank"] = pick(given[scale], [run]), len(run) // block
         given["bias"] = pick(given.get("bias"), [range(self.n) if axis else run]) if with_bias else None
         return self.pack(**given)
+
+
+def _way_in(tensors: Tensors) -> tuple[Buffer, Buffer, None, Buffer]:
+    return tensors["in_signs"], tensors["su"], None, tensors["gain"]
+
+
+def _way_out(tensors: Tensors) -> tuple[Buffer, Buffer, Buffer | None, Buffer]:
+    return tensors["out_signs"], tensors["sv"], tensors.get("bias"), tensors["gain"]
 
 
 def _check_tensors(
