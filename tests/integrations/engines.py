@@ -113,13 +113,17 @@ def scoring(folder, ids, **options):
     return [list(map(_plain, each.prompt_logprobs[1:])) for each in outputs]
 
 
+def _served(model):
+    held = (getattr(getattr(each, "quant_method", None), "served", None) for each in model.modules())
+    return list(filter(None, held))
+
+
 def reloading(folder, other, **options):
     """Also whether every packed tensor kept its address."""
     llm = start(folder, **options)
 
     def addresses(model):
-        held = [getattr(getattr(each, "quant_method", None), "served", None) for each in model.modules()]
-        return [t.data_ptr() for each in filter(None, held) for t in (each.handle, *each.module.buffers())]
+        return [t.data_ptr() for each in _served(model) for t in (each.handle, *each.module.buffers())]
 
     before, first = llm.apply_model(addresses)[0], generate(llm)
     llm.llm_engine.vllm_config.load_config.load_format = "auto"
@@ -155,3 +159,9 @@ def benchmarking():
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "moe_intermediate_size": 128, "vocab_size": 32000}
     llm = serving.start("qwen", "cute_lowbit", None, num_hidden_layers=1, num_experts=8, **sizes)
     return serving.likeliest(llm), serving.measure(llm)
+
+
+def folding(folder, **options):
+    """How many layers run without their gather."""
+    layers = start(folder, **options).apply_model(_served)[0]
+    return sum(each.running is not each.module for each in layers)

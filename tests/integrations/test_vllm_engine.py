@@ -157,6 +157,12 @@ def test_no_kernel_is_compiled_or_loaded_while_serving(tmp_path):
     assert newly_loaded == 0
 
 
+def test_each_mlp_is_folded_unless_it_may_be_adapted(tmp_path):
+    dense = llama(tmp_path)
+    assert run(engines.folding, tmp_path) == len(dense.model.layers)
+    assert run(engines.folding, tmp_path, enable_lora=True) == 0
+
+
 def test_a_lora_adapter(tmp_path):
     dense, rank, tensors, changes = llama(tmp_path / "model"), 8, {}, {}
     for name, layer in made.projections(dense).items():
