@@ -4,6 +4,7 @@ The caller may hold a CUDA context and threads, so it can't fork, and may be a s
 `multiprocessing` can't spawn. It starts one fresh interpreter, which imports PyTorch and the DSL, and forks.
 """
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -29,6 +30,8 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 # Compiling needs no GPU, and a fork is safe only where neither CUDA nor a pool of threads has started.
 _QUIET = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# Or PyTorch and the DSL start the driver to look for one. Each build names its own target.
+_QUIET |= {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "CUTE_DSL_ARCH": "sm_100a"}
 
 
 class CompileError(RuntimeError):
@@ -152,6 +155,7 @@ def _elsewhere(recipes: list[Recipe], device: Device, processes: int) -> Generat
 
 def serve(descriptor: int) -> None:
     caller = Connection(descriptor)
+    sys.modules["jax"] = None  # type: ignore[assignment]  # The DSL would import it, which takes seconds.
     with suppress(Exception):  # It fails again in the forks, which report it.
         importlib.import_module("cute_lowbit.runtime.compiler")
     try:
@@ -162,6 +166,7 @@ def serve(descriptor: int) -> None:
     for recipe in recipes:
         with suppress(Exception):
             _import_sources(recipe, device)
+    gc.freeze()  # Or each fork's first collection would copy every page of objects.
     # The forks let go of the pipe, so that the caller notices if this process dies.
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), caller.close) as pool:
         for done in as_completed([pool.submit(_compile, recipe, device) for recipe in recipes]):

@@ -24,3 +24,13 @@ def stalling(marker, index):
 def killing_the_server(index):
     os.kill(os.getsid(0), signal.SIGKILL)
     time.sleep(60)
+
+
+def noting_the_driver(marker, dtype):
+    """A real kernel, in a process that leaves a file if it starts CUDA."""
+    from cuda.bindings import driver
+
+    from cute_lowbit.ops.quantize_kernel import Quantize
+
+    driver.cuInit = lambda _: Path(marker).touch()
+    return Quantize(dtype, torch.float32)

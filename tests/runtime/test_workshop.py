@@ -18,7 +18,7 @@ from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice
 from cute_lowbit.runtime.recipe import Recipe
 from tests.checkpoints.made import grouped_model
-from tests.runtime.recipes import A100, SMALL
+from tests.runtime.recipes import A100, FLOATS, SMALL
 
 UNGUARDED = """
 import torch
@@ -58,6 +58,14 @@ def test_a_script_with_no_main_guard_compiles_elsewhere_and_only_once(folder, tm
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     workshop.compile_all(SMALL, A100)
     assert capsys.readouterr().err == ""
+
+
+def test_the_compiling_processes_leave_the_driver_alone(folder, tmp_path):
+    marker = tmp_path / "started"
+    recipes = [Recipe("tests.runtime.recipes.noting_the_driver", (str(marker), dtype)) for dtype in FLOATS]
+    workshop.compile_all(recipes, A100)
+    assert all(cache.find(recipe, "sm_80", ".o") for recipe in recipes)
+    assert not marker.exists()
 
 
 def test_a_server_that_stands_by_takes_the_first_job_or_is_sent_away(folder, monkeypatch):

@@ -11,9 +11,10 @@ share a scale and a zero point. A unit holds, in this order:
 """
 
 from collections.abc import Collection, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.nn.functional import pad
 
@@ -102,11 +103,12 @@ def choose(
     zero_points = bool((zeros != 2 ** (bits - 1)).any())
     layouts = [Layout(bits, s, zero_points, scale_dtype, len(fitting) == 2) for s in _SET_COUNTS]
 
-    device, groups = scales.device, groups.cpu()
+    # In NumPy, since PyTorch would wake its threads for these few numbers, and stall if the cores are busy.
+    of_inputs = groups.cpu().numpy().astype(np.int64)
     # Order within a group is free. Sorting it by bank spreads each of the gather's reads over the banks.
-    order = (groups * _BANKS + torch.arange(len(groups), device="cpu") // 2 % _BANKS).argsort(stable=True)
-    in_order = bool((groups.diff() >= 0).all())
-    present, sizes = groups[order].unique_consecutive(return_counts=True)
+    order = (of_inputs * _BANKS + np.arange(len(groups)) // 2 % _BANKS).argsort(kind="stable")
+    in_order = bool((np.diff(of_inputs) >= 0).all())
+    present, sizes = np.unique(of_inputs, return_counts=True)
 
     def cost(layout: Layout) -> tuple[bool, int]:
         sets = int(_sets_of(sizes, layout).sum())
@@ -114,9 +116,9 @@ def choose(
         return gathers, -(-sets // layout.sets) * layout.unit_bytes
 
     layout = given or min(layouts, key=cost)
-    sets = _sets_of(sizes, layout)
-    x_map = _padded_order(order, sizes, sets * layout.set_width).to(device) if cost(layout)[0] else None
-    return layout, Columns(x_map, present.repeat_interleave(sets).to(device, torch.int32))
+    sets, to_device = _sets_of(sizes, layout), partial(torch.tensor, dtype=torch.int32, device=scales.device)
+    x_map = to_device(_padded_order(order, sizes, sets * layout.set_width)) if cost(layout)[0] else None
+    return layout, Columns(x_map, to_device(present.repeat(sets)))
 
 
 def common(layouts: Collection[Layout]) -> Layout:
@@ -127,16 +129,16 @@ def common(layouts: Collection[Layout]) -> Layout:
     return Layout(first.bits, sets, zero_points, scale_dtype, not needed)
 
 
-def _sets_of(sizes: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _sets_of(sizes: np.ndarray, layout: Layout) -> np.ndarray:
     return (sizes + layout.set_width - 1) // layout.set_width
 
 
-def _padded_order(order: torch.Tensor, sizes: torch.Tensor, widths: torch.Tensor) -> torch.Tensor:
+def _padded_order(order: np.ndarray, sizes: np.ndarray, widths: np.ndarray) -> np.ndarray:
     """It ends at the first multiple of 8 that covers the inputs, so a short last group costs no padding."""
     padding = widths - sizes
-    columns = torch.arange(len(order), device="cpu") + (padding.cumsum(0) - padding).repeat_interleave(sizes)
-    x_map = order.new_full((int(columns[-1]) // 8 * 8 + 8,), -1, dtype=torch.int32)
-    x_map[columns] = order.int()
+    columns = np.arange(len(order)) + (padding.cumsum() - padding).repeat(sizes)
+    x_map = np.full(columns[-1] // 8 * 8 + 8, -1, np.int32)
+    x_map[columns] = order
     return x_map
 
 
