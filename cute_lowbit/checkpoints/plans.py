@@ -1,8 +1,8 @@
-"""Every plan that a checkpoint can need, under `forward` or `generate`, and having their kernels ready."""
+"""Every plan that a checkpoint can need, however it is run, and having their kernels ready."""
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -74,8 +74,13 @@ def model_plans(checkpoint: Checkpoint, choices: list[Choice]) -> Iterator[Plan]
     digest = Digest(checkpoint)
     for name, layer in checkpoint.packed_layers(torch.device("cpu"), "auto"):
         digest.add(name, layer)
+    # vLLM joins layers too, but has its own norms and gates.
+    blocks = torch.nn.ModuleList(digest.blocks.values())
+    joined = [layer._packed for layer in _plain_and_fused(blocks.named_modules())]
     for choice in choices:
         yield from digest.plans(choice)
+        for weights in joined:
+            yield from weights.plans(choice, checkpoint.config.dtype)
 
 
 def choice_for(place: torch.device, backend: str) -> Choice | None:
@@ -110,14 +115,15 @@ def warm_up_model(model: Any, choice: Choice, only_generates: bool = False) -> N
 
 def distinct_weights(checkpoint: Checkpoint, place: str = "cpu") -> list[PackedWeights]:
     """One of each kind, fused projections included. All are read, since a layout depends on the values."""
-    packed = (layer._packed for layer in _plain_and_fused(checkpoint, torch.device(place)))
+    layers = checkpoint.packed_layers(torch.device(place), "auto")
+    packed = (layer._packed for layer in _plain_and_fused(layers))
     return list({weights.kind: weights for weights in packed}.values())
 
 
-def _plain_and_fused(checkpoint: Checkpoint, place: torch.device) -> Iterator[PackedLinear]:
+def _plain_and_fused(layers: Iterable[tuple[str, Any]]) -> Iterator[PackedLinear]:
     siblings: dict[str, PackedLinear] = {}
     parent = None
-    for name, layer in checkpoint.packed_layers(place, "auto"):
+    for name, layer in layers:
         if not isinstance(layer, PackedLinear):
             continue
         yield layer

@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 from torch.nn.functional import silu
 
 import cute_lowbit
+from cute_lowbit.checkpoints.checkpoint import Checkpoint
+from cute_lowbit.checkpoints.plans import model_plans
 from cute_lowbit.formats.gptq import layout
 from cute_lowbit.integrations.vllm import RENAMED_PARTS
 from cute_lowbit.integrations.vllm.claims import is_beyond_vllm
@@ -23,6 +25,8 @@ from cute_lowbit.integrations.vllm.linear import ServedLinear, Share, SideBySide
 from cute_lowbit.integrations.vllm.served import Roster, served_experts, served_linear
 from cute_lowbit.integrations.vllm.source import open_source
 from cute_lowbit.runtime import launch
+from cute_lowbit.runtime.devices import Device
+from cute_lowbit.runtime.plan import Choice
 from tests.checkpoints import made
 from tests.checkpoints.made import error
 from tests.integrations.models import llama, mixture
@@ -293,6 +297,17 @@ def test_dummy_weights_from_a_config_have_the_layout_of_real_ones(tmp_path, opti
     made.edit_config(bare, dynamic={"-:lm_head": {}})
     with pytest.raises(ValueError, match="the files have to be there"):
         source_of(bare, is_dummy=True)
+
+
+def test_building_ahead_covers_the_layers_as_vllm_joins_them(tmp_path):
+    llama(tmp_path, config={"num_hidden_layers": 1}, share_order=True)
+    choice, wide = Choice(Device("sm_90a", 2)), Share(192, range(192))
+    split = Split(Share(128, range(128)), [wide] * 2, 384)
+    gate_up = Rank(ServedLinear(source_of(tmp_path), GATE_UP, CPU, "linear", split)).load(tmp_path, range(2))
+    built = {r for plan in model_plans(Checkpoint(tmp_path, "float16"), [choice]) for r in plan.recipes}
+    for each in (gate_up, qkv(tmp_path).load(tmp_path, "qkv")):
+        plans = each.served.running._packed.plans(choice, torch.float16)
+        assert set() < {recipe for plan in plans for recipe in plan.recipes} <= built
 
 
 @pytest.mark.exhaustive
