@@ -31,26 +31,26 @@ class Ticket(NamedTuple):
         """By a whole block, after its stores. The last may load the others' from "global.cg"."""
         self.mark()
         cute.arch.sync_threads()
-        last = self.draw() == Int64(blocks)
+        last = self.draws_last(blocks)
         self.wipe(when=last)
         return ptx.emit(f"bar.red.popc.u32 $0, 0, {threads}, $1", [Int32], last)[0] != 0
 
     def mark(self) -> None:
-        """Before `draw`, with anything in between."""
+        """Before it is drawn, with anything in between."""
         unmarked = self.leads & (self.seen & Int64(-256) != Int64(MARK))
         swap = "atom.relaxed.gpu.global.cas.b64 $0, [$1], $2, $3"
         ptx.emit(swap, [Int64], self.address, self.seen, Int64(MARK), when=unmarked)
 
-    def draw(self) -> Int64:
-        """How many have drawn, with this one. It means nothing where a thread doesn't lead."""
+    def draws_last(self, count: Int32 | int) -> Boolean:
+        """Draw, as one of so many. It is false where a thread doesn't lead."""
         [drawn] = ptx.emit(
             "atom.acq_rel.gpu.global.add.u64 $0, [$1], 1", [Int64], self.address, when=self.leads
         )
-        return drawn - Int64(MARK - 1)
+        return drawn == Int64(MARK) + Int64(count) - 1
 
-    def had_been_drawn(self) -> Int64:
-        """How often, when it was looked at. Without the mark, it is no count that any kernel reaches."""
-        return self.seen - Int64(MARK)
+    def lacked(self, missing: int, count: Int32) -> Boolean:
+        """Whether just so many of `count` had yet to draw, when it was looked at."""
+        return self.seen == Int64(MARK) + Int64(count) - missing
 
     def wipe(self, when: Boolean) -> None:
         ptx.emit("st.relaxed.gpu.global.b64 [$0], $1", [], self.address, Int64(0), when=when)

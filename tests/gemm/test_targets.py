@@ -104,6 +104,14 @@ def test_the_narrowest_and_widest_tiles_spill_on_no_family(target, name):
     assert spilling(target, [narrowest, widest]) == []
 
 
+@pytest.mark.parametrize(("target", "tokens"), [("sm_90a", 160), ("sm_100a", 32)])
+def test_tiles_with_no_register_to_spare_do_not_spill(target, tokens):
+    tight = [
+        each for each in recipes(target, "bitnet", *LARGE["bitnet"]) if each.arguments[1].tokens == tokens
+    ]
+    assert tight and spilling(target, tight) == []
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "n", "k"),

@@ -65,16 +65,16 @@ class StreamK:
         self, meeting: Meeting, thread: Int32, barrier: Int32, save: cutlass.Constexpr[Callable], job: tuple
     ) -> Boolean:
         """By a warpgroup. It calls `save(*job)`, unless it is the last and can add the others to its own."""
-        warps = Int64(_WARPS * meeting.pieces)
+        warps = _WARPS * meeting.pieces
         [seen] = ptx.emit("ld.acquire.gpu.global.b64 $0, [$1]", [Int64], meeting.ticket)
         ticket = Ticket(meeting.ticket, thread & 31 == 0, seen)
-        others_are_done = Ticket.had_been_drawn(ticket) == warps - _WARPS
+        others_are_done = Ticket.lacked(ticket, _WARPS, warps)
         last = _votes_are(WARPGROUP, barrier, others_are_done & self._starts_from_own(meeting))
         if not last:
             Ticket.mark(ticket)
             save(*job)
             cute.arch.sync_warp()
-            last = _votes_are(1, barrier, Ticket.draw(ticket) == warps)
+            last = _votes_are(1, barrier, Ticket.draws_last(ticket, warps))
         Ticket.wipe(ticket, when=last & (thread == 0))
         return last
 
