@@ -14,6 +14,7 @@ from cute_lowbit.checkpoints.wrappers import Rotated, Rotation
 from cute_lowbit.generation.decoder import decoder_of
 from cute_lowbit.generation.engine import engine_of
 from cute_lowbit.layers.format import PackedWeights
+from cute_lowbit.layers.fused import Projection
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.layers.sharding import join
 from cute_lowbit.layers.warm_up import kinds_in, planners_in, warm_up
@@ -76,11 +77,15 @@ def model_plans(checkpoint: Checkpoint, choices: list[Choice]) -> Iterator[Plan]
         digest.add(name, layer)
     # vLLM joins layers too, but has its own norms and gates.
     blocks = torch.nn.ModuleList(digest.blocks.values())
-    joined = [layer._packed for layer in _plain_and_fused(blocks.named_modules())]
+    served = [
+        whole._packed if (whole := join(group)) else Projection(group, joins=False)
+        for group in _by_input(blocks.named_modules())
+        if len(group) > 1
+    ]
     for choice in choices:
         yield from digest.plans(choice)
-        for weights in joined:
-            yield from weights.plans(choice, checkpoint.config.dtype)
+        for planner in served:
+            yield from planner.plans(choice, checkpoint.config.dtype)
 
 
 def choice_for(place: torch.device, backend: str) -> Choice | None:
@@ -115,21 +120,21 @@ def warm_up_model(model: Any, choice: Choice, only_generates: bool = False) -> N
 
 def distinct_weights(checkpoint: Checkpoint, place: str = "cpu") -> list[PackedWeights]:
     """One of each kind, fused projections included. All are read, since a layout depends on the values."""
-    layers = checkpoint.packed_layers(torch.device(place), "auto")
-    packed = (layer._packed for layer in _plain_and_fused(layers))
-    return list({weights.kind: weights for weights in packed}.values())
+    groups = _by_input(checkpoint.packed_layers(torch.device(place), "auto"))
+    layers = (join(group) if len(group) > 1 else group[0] for group in groups)
+    return list({layer._packed.kind: layer._packed for layer in layers if layer}.values())
 
 
-def _plain_and_fused(layers: Iterable[tuple[str, Any]]) -> Iterator[PackedLinear]:
+def _by_input(layers: Iterable[tuple[str, Any]]) -> Iterator[list[PackedLinear]]:
+    """Each packed layer alone, and again with those that share its input."""
     siblings: dict[str, PackedLinear] = {}
     parent = None
     for name, layer in layers:
         if not isinstance(layer, PackedLinear):
             continue
-        yield layer
+        yield [layer]
         owner, _, leaf = name.rpartition(".")
         siblings, parent = {**(siblings if owner == parent else {}), leaf: layer}, owner
         for names in SHARED_INPUTS:
-            is_complete = leaf in names and siblings.keys() >= set(names)
-            if is_complete and (fused := join([siblings[each] for each in names])):
-                yield fused
+            if leaf in names and siblings.keys() >= set(names):
+                yield [siblings[each] for each in names]

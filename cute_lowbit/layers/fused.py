@@ -42,7 +42,10 @@ class _Described(NamedTuple):
 class Projection:
     """`residual + gate(cat(layer(norm(x))))`, for inference. Modules that aren't packed are called."""
 
-    def __init__(self, layers: Sequence[Any], norm: Norm | None = None, gate: Gate | None = None) -> None:
+    def __init__(
+        self, layers: Sequence[Any], norm: Norm | None = None, gate: Gate | None = None, joins: bool = True
+    ) -> None:
+        """Layers that it `joins` into one matrix leave copies of their biases and scales here."""
         self.layers, self.gate = list(layers), gate
         self.norm = norm and norm._replace(weight=norm.weight.detach())
         # One with a norm of its own has to be called.
@@ -51,7 +54,7 @@ class Projection:
         self._is_packed = len(packed) == len(layers) and {layer.backend for layer in packed} == {
             self._backend
         }
-        self._joined = _share_storage(layers)
+        self._joined = _share_storage(layers) if joins else None
         self._order: Order | None = None
         self._input_places: torch.Tensor | None = None
 

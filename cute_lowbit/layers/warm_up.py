@@ -37,7 +37,8 @@ def planners_in(model: torch.nn.Module) -> Iterator[tuple[Any, Any, tuple]]:
         elif isinstance(module, Experts):
             yield module, module, module._mixture.kind
         elif type(module).__module__.startswith("cute_lowbit.") and hasattr(module, "plans"):
-            yield module, module, (type(module), *(each.shape for each in module.buffers()))
+            shapes = (each.shape for each in module.buffers())
+            yield module, module, (type(module), *shapes, *map(kinds_in, module.children()))
 
 
 def kinds_in(model: torch.nn.Module) -> tuple:

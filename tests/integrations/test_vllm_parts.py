@@ -24,6 +24,7 @@ from cute_lowbit.integrations.vllm.fold import Fold
 from cute_lowbit.integrations.vllm.linear import ServedLinear, Share, SideBySide, Split
 from cute_lowbit.integrations.vllm.served import Roster, served_experts, served_linear
 from cute_lowbit.integrations.vllm.source import open_source
+from cute_lowbit.layers.warm_up import planners_in
 from cute_lowbit.runtime import launch
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice
@@ -31,7 +32,7 @@ from tests.checkpoints import made
 from tests.checkpoints.made import error
 from tests.integrations.models import llama, mixture
 
-CPU = torch.device("cpu")
+CPU, TWO_SMS = torch.device("cpu"), Choice(Device("sm_90a", 2))
 QKV = [f"model.layers.0.self_attn.{letter}_proj" for letter in "qkv"]
 GATE_UP = [f"model.layers.0.mlp.{role}_proj" for role in ("gate", "up")]
 DOWN, EXPERTS = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts"
@@ -125,6 +126,11 @@ def qkv(folder, rank=0, ranks=1, **options):
 def down(folder, rank=0, ranks=1, k=192, gather=None):
     split = Split(Share.of(k, k // ranks, rank, ranks), [Share(128, range(128))], 128, gather)
     return Rank(ServedLinear(source_of(folder), [DOWN], CPU, "linear", split))
+
+
+def gate_up(folder, width):
+    split = Split(Share(128, range(128)), [Share(width, range(width))] * 2, 2 * width)
+    return Rank(ServedLinear(source_of(folder), GATE_UP, CPU, "linear", split)).load(folder, range(2))
 
 
 def dense_qkv(dense, x):
@@ -299,15 +305,40 @@ def test_dummy_weights_from_a_config_have_the_layout_of_real_ones(tmp_path, opti
         source_of(bare, is_dummy=True)
 
 
+def recipes_of(plans):
+    return {recipe for plan in plans for recipe in plan.recipes}
+
+
+def built_ahead(folder):
+    return recipes_of(model_plans(Checkpoint(folder, "float16"), [TWO_SMS]))
+
+
+def warmed_up(rank):
+    planners = [planner for _, planner, _ in planners_in(rank.served.running)]
+    return recipes_of(plan for planner in planners for plan in planner.plans(TWO_SMS, torch.float16))
+
+
 def test_building_ahead_covers_the_layers_as_vllm_joins_them(tmp_path):
     llama(tmp_path, config={"num_hidden_layers": 1}, share_order=True)
-    choice, wide = Choice(Device("sm_90a", 2)), Share(192, range(192))
-    split = Split(Share(128, range(128)), [wide] * 2, 384)
-    gate_up = Rank(ServedLinear(source_of(tmp_path), GATE_UP, CPU, "linear", split)).load(tmp_path, range(2))
-    built = {r for plan in model_plans(Checkpoint(tmp_path, "float16"), [choice]) for r in plan.recipes}
-    for each in (gate_up, qkv(tmp_path).load(tmp_path, "qkv")):
-        plans = each.served.running._packed.plans(choice, torch.float16)
-        assert set() < {recipe for plan in plans for recipe in plan.recipes} <= built
+    built = built_ahead(tmp_path)
+    for each in (gate_up(tmp_path, 192), qkv(tmp_path).load(tmp_path, "qkv")):
+        assert set() < warmed_up(each) <= built
+
+
+def test_trellis_layers_share_launches_whose_kernels_are_known_and_follow_a_reload(tmp_path):
+    made.qtip_model(tmp_path)
+    served, x = gate_up(tmp_path, 256), torch.randn(2, 128).half()
+    dense = made.qtip_model(tmp_path)
+    served.load(tmp_path, range(2))
+    noting = mock.patch.object(launch, "entry_point", wraps=launch.entry_point)
+    with cute_lowbit.simulate("sm_90a") as simulation, noting as loaded:
+        simulation.sm_count = 2
+        got = served(x)
+    assert error(got, torch.cat([dense.get_submodule(name)(x.double()) for name in GATE_UP], 1)) < 4e-3
+    assert len(simulation.launches) == 4
+    assert (
+        set() < {call.args[0] for call in loaded.call_args_list} <= warmed_up(served) <= built_ahead(tmp_path)
+    )
 
 
 @pytest.mark.exhaustive

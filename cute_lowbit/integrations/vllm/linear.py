@@ -12,6 +12,7 @@ from cute_lowbit.integrations.vllm.fold import Fold
 from cute_lowbit.integrations.vllm.served import Receiver, Served
 from cute_lowbit.integrations.vllm.source import Shape, Source
 from cute_lowbit.layers import sharding
+from cute_lowbit.layers.fused import Projection
 
 _LETTERS = "qkv"
 _DEVICE_TELLERS = ("weight", "weight_packed", "qweight")
@@ -122,10 +123,17 @@ def _joined(layers: list[Any]) -> list[Any]:
 
 
 class SideBySide(torch.nn.ModuleList):
-    """Layers that share an input and can't be joined, as when their activation orders differ."""
+    """Layers that share an input and can't be joined. Those of QTIP and EXL3 still share some launches."""
+
+    backend = "auto"
+
+    def __init__(self, layers: list[Any]) -> None:
+        super().__init__(layers)
+        self._projection = Projection(layers, joins=False)  # A reload would not reach its copies.
+        self.plans = self._projection.plans
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.cat([layer(x) for layer in self], -1)
+        return self._projection(x)
 
 
 class Placed(torch.nn.Module):
