@@ -18,15 +18,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("calibration") is None)
 
 
-def pytest_collection_finish():
-    """Or every full collection walks all that was imported, which takes a second."""
-    gc.freeze()
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # Or Triton reports its objects as leaked.
-
-
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned():
     """In its deterministic mode PyTorch fills new tensors with NaN or the largest integer."""
