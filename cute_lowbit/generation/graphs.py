@@ -4,7 +4,7 @@ import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -68,7 +68,13 @@ class Lane:
         self.stream.wait_stream(self.capturing)
 
     def capture(self, work: Work) -> Any:
-        """Unlike `torch.cuda.graph` it neither waits for the whole GPU nor empties its memory cache."""
+        """Unlike `torch.cuda.graph` it waits for the whole GPU and empties its cache only if it has to."""
+        with suppress(torch.OutOfMemoryError):
+            return self._capture(work)
+        torch.cuda.empty_cache()  # PyTorch does that for itself, but never during a capture.
+        return self._capture(work)
+
+    def _capture(self, work: Work) -> Any:
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # Collecting an old graph in this thread would break the capture.
         try:

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -145,6 +146,23 @@ def test_another_architecture_replays_its_own_forward(model_type, captures):
     for inputs in (PADDED, {"input_ids": IDS}):
         assert_same(model, **inputs, max_new_tokens=8, runner="PlainRunner")
     assert [graph.replays for graph in captures] == [6, 5] * 2  # The choice and the step.
+
+
+@pytest.mark.parametrize("is_only_cached", [True, False])
+def test_a_capture_gets_the_memory_that_pytorch_has_cached(model, captures, monkeypatch, is_only_cached):
+    emptied, add = [], pretend.Graph.add_operation
+
+    def allocating(graph, *arguments):
+        if len(graph.nodes) > 2 and not (emptied and is_only_cached):
+            raise torch.OutOfMemoryError
+        return add(graph, *arguments)
+
+    monkeypatch.setattr(pretend.Graph, "add_operation", allocating)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    with nullcontext() if is_only_cached else pytest.raises(torch.OutOfMemoryError):
+        assert_same(model, IDS, max_new_tokens=6)
+    assert len(emptied) == 1
+    assert [graph.replays > 0 for graph in captures] == [False, is_only_cached]
 
 
 def test_a_forward_that_waits_is_not_captured(captures, monkeypatch):
