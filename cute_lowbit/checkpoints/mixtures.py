@@ -17,7 +17,7 @@ from transformers.integrations.moe import _default_apply_gate
 from cute_lowbit.checkpoints.methods.base import Slot
 from cute_lowbit.checkpoints.names import Names
 from cute_lowbit.checkpoints.tensors import Tensors
-from cute_lowbit.generation.blocks import GATES
+from cute_lowbit.generation import blocks
 from cute_lowbit.layers.experts import Experts
 from cute_lowbit.ops.steps import Gate
 
@@ -76,9 +76,8 @@ def gate_of(module: Any) -> Gate | None:
         return None
     if type(module).__name__ == "GptOssExperts":
         return Gate("swiglu_oai", float(module.alpha), float(module.limit))
-    activation = GATES.get(type(getattr(module, "act_fn", None)))
     is_plain = type(module)._apply_gate is _default_apply_gate and module.is_concatenated
-    return Gate(activation) if activation and is_plain else None
+    return blocks.gate_of(module) if is_plain else None
 
 
 def find(

@@ -11,6 +11,7 @@ import torch
 from cute_lowbit.checkpoints.checkpoint import Checkpoint
 from cute_lowbit.checkpoints.methods.base import SHARED_INPUTS
 from cute_lowbit.checkpoints.wrappers import Rotated, Rotation
+from cute_lowbit.generation.blocks import gate_of
 from cute_lowbit.generation.decoder import decoder_of
 from cute_lowbit.generation.engine import engine_of
 from cute_lowbit.layers.format import PackedWeights
@@ -75,17 +76,23 @@ def model_plans(checkpoint: Checkpoint, choices: list[Choice]) -> Iterator[Plan]
     digest = Digest(checkpoint)
     for name, layer in checkpoint.packed_layers(torch.device("cpu"), "auto"):
         digest.add(name, layer)
-    # vLLM joins layers too, but has its own norms and gates.
-    blocks = torch.nn.ModuleList(digest.blocks.values())
-    served = [
-        whole._packed if (whole := join(group)) else Projection(group, joins=False)
-        for group in _by_input(blocks.named_modules())
-        if len(group) > 1
-    ]
+    served = [planner for block in digest.blocks.values() for planner in _as_served(block)]
     for choice in choices:
         yield from digest.plans(choice)
         for planner in served:
             yield from planner.plans(choice, checkpoint.config.dtype)
+
+
+def _as_served(block: Any) -> Iterator[Any]:
+    """vLLM joins layers too, but has its own norms. Whether it keeps its gate depends on its settings."""
+    mlp = getattr(block, "mlp", None)
+    stored_fused, *halves = (getattr(mlp, f"{role}_proj", None) for role in ("gate_up", "gate", "up"))
+    for group in _by_input(block.named_modules()):
+        layers = [whole] if len(group) > 1 and (whole := join(group)) else group
+        if len(group) > 1:
+            yield layers[0]._packed if len(layers) == 1 else Projection(layers, joins=False)
+        if group in ([stored_fused], halves) and (gate := gate_of(mlp)):
+            yield Projection(layers, gate=gate, joins=False)
 
 
 def choice_for(place: torch.device, backend: str) -> Choice | None:

@@ -25,13 +25,18 @@ from cute_lowbit.ops.rowwise import rowwise
 from cute_lowbit.ops.steps import Gate, Norm
 from cute_lowbit.runtime.plan import Choice, Plan, buffer, every_plan
 
-GATES = {
+_GATES = {
     activations.SiLUActivation: "silu",
     torch.nn.SiLU: "silu",
     activations.ReLUSquaredActivation: "relu2",
     activations.GELUTanh: "gelu_tanh",
     activations.NewGELUActivation: "gelu_tanh",
 }
+
+
+def gate_of(mlp: Any) -> Gate | None:
+    activation = _GATES.get(type(getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)))
+    return Gate(activation) if activation else None
 
 
 class Unfusable(Exception):
@@ -203,10 +208,9 @@ class Attention:
 class Mlp:
     def __init__(self, family: Family, module: Any, norm: Norm, after: Any) -> None:
         layers = family.linears(family.own(module, "MLP"), "gate_up_proj", "gate_proj", "up_proj")
-        activation = module.act_fn if hasattr(module, "act_fn") else module.activation_fn
-        if type(activation) not in GATES:
+        if not (gate := gate_of(module)):
             raise Unfusable
-        self.gate_and_up = Projection(layers, norm, Gate(GATES[type(activation)]))
+        self.gate_and_up = Projection(layers, norm, gate)
         self.down = _Return(family, module.down_proj, getattr(module, "ffn_sub_norm", None), after)
         self.gate_and_up.feed(self.down.projection)
 

@@ -51,16 +51,15 @@ class Projection:
         # One with a norm of its own has to be called.
         packed = [layer for layer in layers if isinstance(layer, PackedLinear) and not [*layer.children()]]
         self._backend = packed[0].backend if packed else "auto"
-        self._is_packed = len(packed) == len(layers) and {layer.backend for layer in packed} == {
-            self._backend
-        }
-        self._joined = _share_storage(layers) if joins else None
+        self.is_packed = [layer.backend for layer in packed] == [self._backend] * len(layers)
+        """Whether it plans for its layers, and calls none."""
+        self._joined = _share_storage(layers) if joins or len(layers) == 1 else None
         self._order: Order | None = None
         self._input_places: torch.Tensor | None = None
 
     def take_order(self) -> Order | None:
         """The order of its inputs, if it gathers them. From now on the caller has to give them so."""
-        matrix = _matrices(self.layers)[0] if self._is_packed and self._joined and not self.norm else None
+        matrix = _matrices(self.layers)[0] if self.is_packed and self._joined and not self.norm else None
         if matrix is None or matrix.x_map is None or len(matrix.x_map) != matrix.k:
             return None
         self._input_places = matrix.x_map.argsort().int()
@@ -68,11 +67,11 @@ class Projection:
 
     def feed(self, later: "Projection") -> None:
         """Leave the outputs in the order that spares `later` its gather. Nothing else may then read them."""
-        if self._is_packed:
+        if self.is_packed:
             self._order = later.take_order()
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        if self._is_packed:
+        if self.is_packed:
             return _project(self._backend, x, residual, *self._arguments())
         backend = "torch" if self._backend in ("torch", "wmma") else "auto"
         x = rowwise.rowwise(backend, x, None, None, *self.norm) if self.norm else x
@@ -87,7 +86,7 @@ class Projection:
         def plan(choice: Choice, m: int) -> Plan:
             x = buffer(m, k, dtype=dtype)
             residual = buffer(m, n // (2 if self.gate else 1), dtype=dtype) if adds else None
-            if self._is_packed:
+            if self.is_packed:
                 return _project.plan(choice, x, residual, *held)
             before = rowwise.plan(choice, x, Source(self.norm and self.norm._replace(weight=held[1])))
             return before + rowwise.plan(choice, x.new_empty(m, n), Source(), self.gate, residual)
@@ -96,11 +95,24 @@ class Projection:
 
     def _arguments(self) -> tuple:
         weight, eps, offset = self.norm or (None, 0.0, 0.0)
-        operands = [layer._packed.operands.values() for layer in self.layers * self._is_packed]
+        operands = [layer._packed.operands.values() for layer in self.layers * self.is_packed]
         parts = tuple((layer._key, len(each)) for layer, each in zip(self.layers, operands, strict=False))
         described = _Described(parts, self.gate, (eps, offset))
         tensors = (self._input_places, *(self._order or [None] * 2), *(self._joined or [None] * 3))
         return (described, weight, *tensors, *(each for held in operands for each in held))
+
+
+class Projected(torch.nn.ModuleList):
+    """A `Projection` that owns its layers. It holds no copy, so their tensors may be overwritten."""
+
+    backend = "auto"
+
+    def __init__(self, layers: Sequence[Any], gate: Gate | None = None) -> None:
+        super().__init__(layers)
+        self.projection = Projection(layers, gate=gate, joins=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.projection(x)
 
 
 def _share_storage(layers: Sequence[Any]) -> _Joined | None:

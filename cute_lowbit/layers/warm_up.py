@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cute_lowbit.layers.experts import Experts
+from cute_lowbit.layers.fused import Projected
 from cute_lowbit.layers.linear import PackedLinear
 from cute_lowbit.runtime import launch, workshop
 from cute_lowbit.runtime.devices import Device, Unavailable, check_target, device_for
@@ -28,17 +29,24 @@ def warm_up(model: torch.nn.Module, dtype: torch.dtype, others: Iterable[tuple[D
                 launch.entry_point(recipe, device)
 
 
-def planners_in(model: torch.nn.Module) -> Iterator[tuple[Any, Any, tuple]]:
+def planners_in(module: Any) -> Iterator[tuple[Any, Any, tuple]]:
     """Each module of ours that launches kernels, what has its `plans`, and a kind that those depend on."""
-    module: Any
-    for module in model.modules():
-        if isinstance(module, PackedLinear):
-            yield module, module._packed, module._packed.kind
-        elif isinstance(module, Experts):
-            yield module, module, module._mixture.kind
-        elif type(module).__module__.startswith("cute_lowbit.") and hasattr(module, "plans"):
-            shapes = (each.shape for each in module.buffers())
-            yield module, module, (type(module), *shapes, *map(kinds_in, module.children()))
+    if isinstance(module, PackedLinear):
+        yield module, module._packed, module._packed.kind
+    elif isinstance(module, Experts):
+        yield module, module, module._mixture.kind
+    elif isinstance(module, Projected):
+        yield module, module.projection, (module.projection.gate, *_traits(module))
+        if module.projection.is_packed:
+            return
+    elif type(module).__module__.startswith("cute_lowbit.") and hasattr(module, "plans"):
+        yield module, module, _traits(module)
+    for child in module.children():
+        yield from planners_in(child)
+
+
+def _traits(module: torch.nn.Module) -> tuple:
+    return (type(module), *(each.shape for each in module.buffers()), *map(kinds_in, module.children()))
 
 
 def kinds_in(model: torch.nn.Module) -> tuple:

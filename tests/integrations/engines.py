@@ -162,6 +162,7 @@ def benchmarking():
 
 
 def folding(folder, **options):
-    """How many layers run without their gather."""
-    layers = start(folder, **options).apply_model(_served)[0]
-    return sum(each.running is not each.module for each in layers)
+    """How many layers run without their gather, and how many hold a gate; then the answers."""
+    layers = (llm := start(folder, **options)).apply_model(_served)[0]
+    counts = sum(each.running is not each.module for each in layers), sum(bool(each.gate) for each in layers)
+    return counts, generate(llm)

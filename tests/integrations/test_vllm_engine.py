@@ -157,10 +157,23 @@ def test_no_kernel_is_compiled_or_loaded_while_serving(tmp_path):
     assert newly_loaded == 0
 
 
-def test_each_mlp_is_folded_unless_it_may_be_adapted(tmp_path):
-    dense = llama(tmp_path)
-    assert run(engines.folding, tmp_path) == len(dense.model.layers)
-    assert run(engines.folding, tmp_path, enable_lora=True) == 0
+@pytest.mark.parametrize(
+    ("model_type", "config", "options", "counts"),
+    [
+        ("llama", {}, {}, (2, 2)),
+        ("llama", {}, {"model_impl": "transformers"}, (2, 2)),
+        ("gemma3_text", {"head_dim": 32}, {"dtype": "bfloat16"}, (2, 2)),
+        ("llama", {"hidden_act": "gelu"}, {"model_impl": "transformers"}, (2, 0)),
+        ("llama", {"mlp_bias": True}, {}, (0, 0)),
+        ("llama", {}, {"enable_lora": True}, (0, 0)),
+    ],
+    ids=["llama", "through transformers", "gemma", "another activation", "biases", "adapters"],
+)
+def test_which_mlps_are_folded_and_gated(tmp_path, model_type, config, options, counts):
+    dense = llama(tmp_path, model_type, config)
+    found, answers = run(engines.folding, tmp_path, **options)
+    assert found == counts
+    assert_like(answers, dense, 0.03 * (8 if "dtype" in options else 1))  # bf16 has three bits fewer.
 
 
 def test_a_lora_adapter(tmp_path):

@@ -21,10 +21,12 @@ from cute_lowbit.integrations.vllm import RENAMED_PARTS
 from cute_lowbit.integrations.vllm.claims import is_beyond_vllm
 from cute_lowbit.integrations.vllm.experts import Mixture, ServedExperts, ServedStacks
 from cute_lowbit.integrations.vllm.fold import Fold
-from cute_lowbit.integrations.vllm.linear import ServedLinear, Share, SideBySide, Split
+from cute_lowbit.integrations.vllm.linear import ServedLinear, Share, Split
 from cute_lowbit.integrations.vllm.served import Roster, served_experts, served_linear
 from cute_lowbit.integrations.vllm.source import open_source
+from cute_lowbit.layers.fused import Projected
 from cute_lowbit.layers.warm_up import planners_in
+from cute_lowbit.ops.steps import Gate
 from cute_lowbit.runtime import launch
 from cute_lowbit.runtime.devices import Device
 from cute_lowbit.runtime.plan import Choice
@@ -36,6 +38,7 @@ CPU, TWO_SMS = torch.device("cpu"), Choice(Device("sm_90a", 2))
 QKV = [f"model.layers.0.self_attn.{letter}_proj" for letter in "qkv"]
 GATE_UP = [f"model.layers.0.mlp.{role}_proj" for role in ("gate", "up")]
 DOWN, EXPERTS = "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts"
+SILU = Gate("silu")
 PLAIN = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 
 
@@ -112,7 +115,7 @@ class Rank:
         return self
 
     def __call__(self, x):
-        return served_linear(x, self.served.handle, self.served.split.width)
+        return served_linear(x, self.served.handle, self.served.width)
 
 
 def qkv(folder, rank=0, ranks=1, **options):
@@ -128,9 +131,11 @@ def down(folder, rank=0, ranks=1, k=192, gather=None):
     return Rank(ServedLinear(source_of(folder), [DOWN], CPU, "linear", split))
 
 
-def gate_up(folder, width):
+def gate_up(folder, width, gate=None, fold=None):
     split = Split(Share(128, range(128)), [Share(width, range(width))] * 2, 2 * width)
-    return Rank(ServedLinear(source_of(folder), GATE_UP, CPU, "linear", split)).load(folder, range(2))
+    served = ServedLinear(source_of(folder), GATE_UP, CPU, "linear", split, fold)
+    served.gate = gate
+    return Rank(served)
 
 
 def dense_qkv(dense, x):
@@ -154,7 +159,7 @@ def test_fused_layers_on_four_ranks(tmp_path, options, products):
         served = qkv(tmp_path, rank, 4).load(tmp_path, "qkv")
         heads = [q.chunk(4, 1)[rank], k.chunk(2, 1)[rank // 2], v.chunk(2, 1)[rank // 2]]
         assert error(served(x), torch.cat(heads, 1)) < 2e-3
-        assert (len(module) if isinstance(module := served.served.module, SideBySide) else 1) == products
+        assert (len(module) if isinstance(module := served.served.module, Projected) else 1) == products
 
 
 def test_a_layer_that_is_stored_fused_and_padded(tmp_path):
@@ -243,16 +248,15 @@ def test_downs_order_is_folded_into_gate_and_up_through_any_reload(tmp_path, opt
     folders = [tmp_path / name for name in "ab"]
     mlps = [llama(folder, config=config, **options).model.layers[0].mlp for folder in folders]
     fold, source, narrow, wide = Fold(), source_of(folders[0]), Share(128, range(128)), Share(256, range(256))
-    first = Rank(ServedLinear(source, GATE_UP, CPU, "linear", Split(narrow, [wide] * 2, 512), fold))
+    first = gate_up(folders[0], 256, SILU, fold)
     second = Rank(ServedLinear(source, [DOWN], CPU, "linear", Split(wide, [narrow], 128), fold))
     second.load(folders[0])
     addresses = set()
     for reloaded, holds in ((first, (0, 0)), (second, (0, 1)), (first, (1, 1)), (second, (1, 0))):
         reloaded.load(*((folders[holds[0]], range(2)) if reloaded is first else (folders[holds[1]],)))
-        gate, up = first(x).chunk(2, 1)
         mlp = mlps[holds[0]]
         wanted = mlps[holds[1]].down_proj(silu(mlp.gate_proj(x.float())) * mlp.up_proj(x.float()))
-        assert error(second(silu(gate) * up), wanted) < 3e-3
+        assert error(second(first(x)), wanted) < 3e-3
         assert (second.served.running is not second.served.module) == is_folded
         addresses.add(tuple(t.data_ptr() for each in fold.members for t in each.running.buffers()))
     assert len(addresses) == 1
@@ -321,13 +325,29 @@ def warmed_up(rank):
 def test_building_ahead_covers_the_layers_as_vllm_joins_them(tmp_path):
     llama(tmp_path, config={"num_hidden_layers": 1}, share_order=True)
     built = built_ahead(tmp_path)
-    for each in (gate_up(tmp_path, 192), qkv(tmp_path).load(tmp_path, "qkv")):
+    mlps = [gate_up(tmp_path, 192, gate).load(tmp_path, range(2)) for gate in (None, SILU)]
+    for each in (*mlps, qkv(tmp_path).load(tmp_path, "qkv")):
         assert set() < warmed_up(each) <= built
+    assert warmed_up(mlps[0]) - warmed_up(mlps[1]), (
+        "with a gate, it has no use for some of its layer's kernels"
+    )
+
+
+def test_gate_and_up_are_one_launch_that_follows_a_reload(tmp_path):
+    options = {"config": {"num_hidden_layers": 1}, "act_order": False}
+    llama(tmp_path, **options)
+    served, x = gate_up(tmp_path, 192, SILU).load(tmp_path, range(2)), torch.randn(2, 128).half()
+    mlp = llama(tmp_path, **options).model.layers[0].mlp
+    served.load(tmp_path, range(2))
+    with cute_lowbit.simulate("sm_90a") as simulation:
+        got = served(x)
+    assert error(got, silu(mlp.gate_proj(x.float())) * mlp.up_proj(x.float())) < 3e-3
+    assert len(simulation.launches) == 1
 
 
 def test_trellis_layers_share_launches_whose_kernels_are_known_and_follow_a_reload(tmp_path):
     made.qtip_model(tmp_path)
-    served, x = gate_up(tmp_path, 256), torch.randn(2, 128).half()
+    served, x = gate_up(tmp_path, 256).load(tmp_path, range(2)), torch.randn(2, 128).half()
     dense = made.qtip_model(tmp_path)
     served.load(tmp_path, range(2))
     noting = mock.patch.object(launch, "entry_point", wraps=launch.entry_point)

@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear, UnquantizedLinearMethod
@@ -21,9 +23,11 @@ from cute_lowbit.integrations.vllm.linear import ServedLinear
 from cute_lowbit.integrations.vllm.methods import ExpertsMethod, PackedMethod, UnnamedMethod, unnamed
 from cute_lowbit.integrations.vllm.served import Roster
 from cute_lowbit.integrations.vllm.source import RandomSource, open_source
+from cute_lowbit.ops.steps import Gate
 
 _ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_tanh", "relu2": "relu2"}
 _OF_GPT_OSS = {"swigluoai": "swiglu_oai"}
+_GATES = {(SiluAndMul, None): Gate("silu"), (GeluAndMul, "tanh"): Gate("gelu_tanh")}
 
 
 class Chooser:
@@ -124,6 +128,22 @@ class Chooser:
         )
         whole = (moe.hidden_dim, moe.intermediate_size, activations[activation], layer.top_k)
         return Mixture(*whole, range(mine[0], mine[-1] + 1), moe.tp_rank, moe.tp_size)
+
+
+@register_module_module_registration_hook  # type: ignore[arg-type]  # Its docs allow a result.
+def _take_gate(mlp: Any, name: str, activation: Any) -> torch.nn.Module | None:
+    """An MLP that may be folded loses its activation to gate and up's kernel, which then adjoins down's.
+
+    vLLM shows a method no layer's parent, so we learn of it from PyTorch, as the activation is assigned.
+    """
+    if name != "act_fn":
+        return None
+    method = getattr(getattr(mlp, "gate_up_proj", None), "quant_method", None)
+    gate = _GATES.get((type(activation), getattr(activation, "approximate", None)))
+    if not (gate and isinstance(method, PackedMethod) and method.served.fold):
+        return None
+    method.take_gate(gate)
+    return torch.nn.Identity()
 
 
 def _check_settings(engine: Any) -> None:

@@ -12,7 +12,8 @@ from cute_lowbit.integrations.vllm.fold import Fold
 from cute_lowbit.integrations.vllm.served import Receiver, Served
 from cute_lowbit.integrations.vllm.source import Shape, Source
 from cute_lowbit.layers import sharding
-from cute_lowbit.layers.fused import Projection
+from cute_lowbit.layers.fused import Projected
+from cute_lowbit.ops.steps import Gate
 
 _LETTERS = "qkv"
 _DEVICE_TELLERS = ("weight", "weight_packed", "qweight")
@@ -60,6 +61,8 @@ class ServedLinear(Served):
     ) -> None:
         super().__init__(source, names, device, role)
         self.split, self.fold = split, fold
+        self.gate: Gate | None = None
+        """Of gate and up, once it has taken that over from their MLP."""
         if fold:
             fold.members.append(self)
         # Where ids outnumber stored layers, the first holds several, as when q, k and v are stored fused.
@@ -68,6 +71,10 @@ class ServedLinear(Served):
             raise ValueError(f"vLLM joins {' and '.join(names)} in a way that cute_lowbit does not know")
         ids = [range(extra + 1), *(range(extra + i, extra + i + 1) for i in range(1, len(names)))]
         self._ids = dict(zip(names, ids, strict=True))
+
+    @property
+    def width(self) -> int:
+        return self.split.width // (2 if self.gate else 1)
 
     def attach(self, layer: torch.nn.Module) -> None:
         self.add_receivers(layer, self.names, self._loader)
@@ -109,7 +116,7 @@ class ServedLinear(Served):
 
     def assemble(self, pieces: list[Any]) -> torch.nn.Module:
         layers = _joined(pieces)
-        module = layers[0] if len(layers) == 1 else SideBySide(layers)
+        module = Projected(layers, self.gate) if self.gate or len(layers) > 1 else layers[0]
         width = sum(len(share.run) for share in self.split.outputs)
         return module if width == self.split.width else Placed(module, range(width), self.split.width)
 
@@ -120,20 +127,6 @@ def _joined(layers: list[Any]) -> list[Any]:
         if (first := sharding.join(layers[:count])) is not None:
             return [first, *_joined(layers[count:])]
     return layers and [layers[0], *_joined(layers[1:])]
-
-
-class SideBySide(torch.nn.ModuleList):
-    """Layers that share an input and can't be joined. Those of QTIP and EXL3 still share some launches."""
-
-    backend = "auto"
-
-    def __init__(self, layers: list[Any]) -> None:
-        super().__init__(layers)
-        self._projection = Projection(layers, joins=False)  # A reload would not reach its copies.
-        self.plans = self._projection.plans
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._projection(x)
 
 
 class Placed(torch.nn.Module):

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from cute_lowbit.integrations.vllm.experts import ServedExperts
 from cute_lowbit.integrations.vllm.linear import ServedLinear, Share, Split
 from cute_lowbit.integrations.vllm.served import Roster, served_experts, served_linear
+from cute_lowbit.ops.steps import Gate
 
 _KNOWN_SPLITS = (
     *(layers.ReplicatedLinear, layers.RowParallelLinear),
@@ -29,8 +30,12 @@ class PackedMethod(layers.LinearMethodBase):
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
     ) -> None:
         self.served = self._serve(_split_of(layer, input_size_per_partition, output_partition_sizes))
-        self.handle, self.width = self.served.handle, sum(output_partition_sizes)
+        self.handle, self.width = self.served.handle, self.served.width
         self.roster.enrol(self.served, layer)
+
+    def take_gate(self, gate: Gate) -> None:
+        self.served.gate = gate
+        self.width = self.served.width
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """A head that is stored packed is no longer the embedding."""
