@@ -7,6 +7,8 @@ import itertools
 import json
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 import types
 import warnings
@@ -98,6 +100,20 @@ def test_an_output_that_no_replay_writes_is_poisoned(device):
         return torch.ones(2)
 
     assert timing.Graph([writes_only_eagerly]).result.isnan().all()
+
+
+def test_a_worker_that_showed_progress_ends_in_silence(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import time, tqdm\n"
+        "from cute_lowbit.measure.supervisor import spawned\n"
+        "def work(count, send):\n"
+        "    send(sum(tqdm.trange(count, disable=None))), time.sleep(60)\n"
+        "if __name__ == '__main__':\n"
+        "    with spawned(work, 4) as receive:\n"
+        "        print(receive(60))\n"
+    )
+    ended = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert (ended.stdout, ended.stderr) == ("6\n", "")
 
 
 @gpu_only

@@ -3,6 +3,7 @@
 import dataclasses
 import multiprocessing
 import signal
+import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
@@ -10,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from cute_lowbit.measure import worker
 from cute_lowbit.measure.cases import OURS
@@ -109,6 +111,7 @@ def _context() -> Any:
 
 def _serve(work: Callable[..., None], argument: Any, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor hears Ctrl-C too, and ends this process.
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks with a warning.
     try:
         with torch.no_grad():
             work(argument, sender.send)
