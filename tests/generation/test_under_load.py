@@ -1,6 +1,7 @@
 """Many calls of mixed lengths and batches repeat their answers, and leave no more behind than the first."""
 
 import gc
+import itertools
 import random
 
 import pytest
@@ -11,19 +12,24 @@ from tests.checkpoints import made
 from tests.generation.common import ours
 from tests.support.machines import GPU_DEVICE, gpu_only
 
+ORDERS = 10
 SAMPLING = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}
 
 
 def held_after_each_round(model, rounds, measure):
-    """Every round has the same 25 calls, in a new order until its last four, whose caches the model keeps."""
+    """Every round has the same 25 calls, and ends with the same four, whose caches the model keeps.
+
+    The order decides which caches coexist, and so the peak. Rounds therefore take turns at ten orders.
+    """
     choose, answers, held = random.Random(0), {}, []
     calls = [
         (torch.randint(2, 128, (choose.randint(1, 6), round(400 ** choose.random()))), choose.randint(1, 6))
         for _ in range(25)
     ]
     calls[-4:] = [(torch.randint(2, 128, (batch, 5)), 6) for batch in range(7, 11)]
-    for _ in range(rounds):
-        for index in [*choose.sample(range(21), 21), *range(21, 25)]:
+    orders = [[*choose.sample(range(21), 21), *range(21, 25)] for _ in range(ORDERS)]
+    for order in itertools.islice(itertools.cycle(orders), rounds):
+        for index in order:
             ids, count = calls[index]
             torch.manual_seed(index)
             options = {"max_new_tokens": count, "eos_token_id": None} | (SAMPLING if index % 2 else {})
@@ -54,5 +60,6 @@ def test_a_thousand_calls_on_a_gpu(tmp_path, back_to_back):
     held = held_after_each_round(
         model, 40, lambda: (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
     )
-    for sizes in zip(*held, strict=True):
-        assert max(sizes[10:]) <= max(sizes[:10])
+    allocated, reserved = zip(*held, strict=True)
+    assert max(allocated) == allocated[0]
+    assert max(reserved) == max(reserved[:ORDERS])
