@@ -56,9 +56,10 @@ class Wgmma(Mainloop[WgmmaTile]):
     def candidates(self, device: Device, spec: GemmSpec) -> Iterator[WgmmaTile]:
         for tokens, row_tiles, warpgroups, split_k in _SHAPES:
             splits_well = split_k == 1 or split_k * _LEAST_UNITS_PER_PART * UNIT_K <= spec.k
-            if splits_well and (
-                tile := fitted(device, spec.encoding, tokens, row_tiles, warpgroups, split_k)
-            ):
+            # With look-ups, two row tiles take a tenth longer than the model expects.
+            if not splits_well or (row_tiles > 1 and spec.encoding.table_bytes):
+                continue
+            if tile := fitted(device, spec.encoding, tokens, row_tiles, warpgroups, split_k):
                 yield tile
 
     def takes_transform(self, tile: WgmmaTile, encoding: Encoding) -> bool:

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from cute_lowbit.gemm.wgmma.mainloop import fitted
-from cute_lowbit.runtime.devices import device_for
+from cute_lowbit.gemm.spec import GemmSpec
+from cute_lowbit.gemm.wgmma.mainloop import Wgmma, fitted
+from cute_lowbit.runtime.devices import Device, device_for
 from tests.support import gptq
 from tests.support.compare import assert_same_bits
 from tests.support.machines import WGMMA, on, sampled
@@ -61,3 +62,10 @@ def test_parts_of_k_are_added_in_one_order_for_every_token(machine):
         y = on_shape(whole.layer(machine.backend).to(machine.device), x, 96, 1, 3)
     assert y.any()
     assert_same_bits(y, y[:1].expand_as(y))
+
+
+@pytest.mark.parametrize(("kind", "row_tiles"), [("qtip", {1}), ("nvfp4", {1, 2})])
+def test_a_decoder_with_a_table_gets_one_row_tile(kind, row_tiles):
+    made, h100 = subject(kind), Device("sm_90a", 132)
+    spec = GemmSpec(encoding_of(made.layer._packed, h100, made.dtype), 4096, 4096)
+    assert {tile.row_tiles for tile in Wgmma().candidates(h100, spec)} == row_tiles
