@@ -34,6 +34,14 @@ def back_to_back(seeded_and_poisoned):
 
 
 @pytest.fixture
+def quick_collections():
+    """The collector, and `gc.get_objects`, see only what this test makes."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
 def may_register(monkeypatch):
     """Undoes `cute_lowbit.register()`, since other tests take transformers' own loaders for their answers."""
     from transformers import PreTrainedModel

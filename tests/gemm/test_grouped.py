@@ -190,21 +190,23 @@ def test_tiles_grow_with_an_experts_share_and_a_warm_up_finds_them_all():
 
 
 @pytest.mark.parametrize(
-    ("target", "sample", "shape"),
+    ("target", "sample", "shape", "third"),
     sampled(
         product(
             ["sm_80", "sm_90a", "sm_100a", "sm_120a"],
             ["gptq", "mxfp4", "bitnet"],
             [(1536, 2048, 128, 8, True), (2048, 768, 128, 8, False), (28672, 4096, 8, 2, True)],
+            range(3),
         ),
-        keep=lambda *case: case == ("sm_90a", "gptq", (1536, 2048, 128, 8, True)),
+        keep=lambda *case: case == ("sm_90a", "gptq", (1536, 2048, 128, 8, True), 0),
     ),
 )
-def test_no_grouped_kernel_spills(target, sample, shape):
+def test_no_grouped_kernel_spills(target, sample, shape, third):
     (n, k, experts, fan_out, is_gated), choice = shape, Choice(Device(target, 132))
     gate = GATE if is_gated else None
     plans = every_plan(lambda c, m: plan_of(c, sample, n, k, experts, fan_out * m, fan_out, gate), choice)
-    recipes = dict.fromkeys(plan.recipes[-1] for plan in plans)
+    recipes = [*dict.fromkeys(plan.recipes[-1] for plan in plans)][::-1][third::3]
+    assert recipes
     assert [each.arguments[1] for each in recipes if sass.registers_and_spills(each, target)[1]] == []
 
 

@@ -21,7 +21,7 @@ from cute_lowbit.runtime.launch import entry_point
 from cute_lowbit.runtime.recipe import Recipe
 from cute_lowbit.sim.simulation import SCHEDULES
 from tests.support.compare import assert_same_bits
-from tests.support.machines import GPU, on, sampled
+from tests.support.machines import GPU, crossed, on
 from tests.support.machines import SIMULATED as SIMULATED_MACHINES
 from tests.support.subjects import FORMATS, subject
 from tests.support.tiles import on_tile
@@ -75,12 +75,13 @@ def test_every_stage_of_every_output_is_dealt_once():
     assert len(kinds) == 8
 
 
-@on(NAMED)
 @pytest.mark.parametrize(
-    ("kind", "name"),
-    sampled(
-        itertools.product(FORMATS, CUTS),
-        lambda *case: case in [("gptq", "four-pieces"), ("bitnet", "a-tail-in-three")],
+    ("machine", "kind", "name"),
+    crossed(
+        NAMED,
+        list(itertools.product(FORMATS, CUTS)),
+        keep=[(target, "bitnet", "a-tail-in-three") for target in ("sm_80", "sm_100a")]
+        + [(target, "gptq", "four-pieces") for target in ("sm_90a", "sm_100a")],
     ),
 )
 def test_the_pieces_may_end_in_any_order(machine, kind, name):

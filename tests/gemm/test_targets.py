@@ -97,9 +97,11 @@ def test_no_kernel_spills_on_any_target(target, name):
     assert spilling(target, recipes(target, name, *LARGE[name])) == []
 
 
-@pytest.mark.parametrize("target", TARGETS_OF_EACH_FAMILY)
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize(
+    ("name", "target"), list(zip([*LARGE, "gptq", "bitnet"], itertools.cycle(TARGETS_OF_EACH_FAMILY)))
+)
 def test_the_narrowest_and_widest_tiles_spill_on_no_family(target, name):
+    """A sample of the test above."""
     narrowest, *_, widest = recipes(target, name, *LARGE[name])
     assert spilling(target, [narrowest, widest]) == []
 

@@ -46,11 +46,11 @@ def bytes_of_all_tensors():
 
 
 @pytest.mark.parametrize("rounds", [3, pytest.param(40, marks=pytest.mark.exhaustive)])
-def test_with_emulated_graphs(tmp_path, captures, rounds):
+def test_with_emulated_graphs(quick_collections, tmp_path, captures, rounds):
     made.grouped_model(tmp_path, act_order=True)
     model = from_pretrained(tmp_path)
     _, *held = held_after_each_round(model, rounds, lambda: captures.clear() or bytes_of_all_tensors())
-    assert max(held) == held[0]
+    assert max(held) == held[0] > 0
 
 
 @gpu_only

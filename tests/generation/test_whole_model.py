@@ -117,7 +117,7 @@ def test_training_mode_and_autocast_go_to_transformers(model):
 
 
 @pytest.mark.parametrize("end", ["bfloat16", "dequantize", "del"])
-def test_what_the_loop_holds_is_freed_at_once(folder, captures, end):
+def test_what_the_loop_holds_is_freed_at_once(quick_collections, folder, captures, end):
     model = from_pretrained(folder, dtype="float32")
     ours(model, IDS, max_new_tokens=4, do_sample=True)
     gc.collect()

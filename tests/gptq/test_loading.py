@@ -224,7 +224,7 @@ def test_any_layer_gives_back_its_checkpoint_and_keeps_no_part_of_it(seed):
 def test_a_layer_holds_little_more_than_its_checkpoint(bits, group_size, sym, act_order):
     """A zero point takes a byte, which tells only on narrow codes in small groups."""
     made = checkpoint(128, 4096, group_size, bits=bits, sym=sym, act_order=act_order)
-    layer = made.layer()
+    layer = made.layer("auto" if group_size == 128 else "torch")  # `auto` compiles C for each layout.
     layer(torch.zeros(1, 4096).half())
     held = [*layer.buffers(), *(value for value in vars(layer).values() if isinstance(value, torch.Tensor))]
     size = sum(tensor.untyped_storage().nbytes() for tensor in held)

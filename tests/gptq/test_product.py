@@ -11,7 +11,7 @@ from cute_lowbit import simulate
 from cute_lowbit.runtime.devices import Unavailable
 from tests.support.compare import assert_same_bits
 from tests.support.gptq import assert_as_accurate_as_torch, checkpoint
-from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, on, sampled
+from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, in_turn, on, sampled
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 everywhere = on(EVERYWHERE)
@@ -52,8 +52,7 @@ def with_wild_scales(made, dtype):
     return made._replace(scales=((2 * torch.rand(exponents.shape) - 1) * 2.0**exponents).to(dtype))
 
 
-@everywhere
-@pytest.mark.parametrize(("dtype", "group_size"), [(FP16, 128), (FP16, 16), (BF16, 16)], ids=str)
+@in_turn(EVERYWHERE, "dtype, group_size", [(FP16, 128), (FP16, 16), (BF16, 16)])
 def test_one_hot_tokens_return_the_weights(machine, dtype, group_size):
     check_one_hot(machine, with_wild_scales(checkpoint(32, 128, group_size), FP16), dtype)
 
@@ -83,9 +82,8 @@ def test_every_code_against_every_zero_point(machine, dtype):
     check_one_hot(machine, made._replace(codes=(k + n) % 16, zeros=(k + n)[:8] * 15 % 16), dtype)
 
 
-@everywhere
-@pytest.mark.parametrize(
-    ("bits", "sym", "dtype"), [(2, False, FP16), (3, True, FP16), (3, False, BF16), (8, False, FP16)], ids=str
+@in_turn(
+    EVERYWHERE, "bits, sym, dtype", [(2, False, FP16), (3, True, FP16), (3, False, BF16), (8, False, FP16)]
 )
 def test_other_widths(machine, bits, sym, dtype):
     made = checkpoint(32, 256, bits=bits, sym=sym, act_order=True, version=1)
@@ -106,8 +104,7 @@ def test_every_decoder_of_the_other_widths(machine, bits, group_size, sym, dtype
     check_one_hot(machine, with_wild_scales(made, scale_dtype), dtype, 16)
 
 
-@everywhere
-@pytest.mark.parametrize(("bits", "m"), [(2, 1), (3, 1), (3, 40)])
+@in_turn(EVERYWHERE, "bits, m", [(2, 1), (3, 1), (3, 40)])
 def test_narrow_codes_in_ragged_groups_and_rings_that_wrap(machine, bits, m):
     made = checkpoint(32, 1184, 48, bits=bits, act_order=True, bias=True)
     check(machine, made, m, sm_count=2)

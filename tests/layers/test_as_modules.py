@@ -123,7 +123,7 @@ def test_repeated_calls_are_planned_once_and_follow_their_inputs(machine, kind, 
 
 
 @on(ONE_OF_EACH)
-def test_no_call_keeps_its_tensors(machine, kind):
+def test_no_call_keeps_its_tensors(machine, kind, quick_collections):
     made = subject(kind, machine.device)
     with machine.running() as simulation:
         for _ in range(2):

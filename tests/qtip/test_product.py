@@ -12,7 +12,7 @@ from cute_lowbit.runtime.operation import operation
 from tests.support import qtip
 from tests.support.compare import assert_same_bits
 from tests.support.gptq import assert_as_accurate_as_torch
-from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, SIMULATED, on
+from tests.support.machines import EVERYWHERE, GPU, ONE_OF_EACH, SIMULATED, in_turn, on
 from tests.support.qtip import config
 from tests.support.tiles import bare, on_tile
 
@@ -32,9 +32,9 @@ def assert_recovers_weights(machine, problem, dtype, tokens=None):
     assert_same_bits(got + 0, problem.decoded().T.to(dtype) + 0)
 
 
-@on(EVERYWHERE)
-@pytest.mark.parametrize(
-    ("mode", "bits", "k", "dtype"),
+@in_turn(
+    EVERYWHERE,
+    "mode, bits, k, dtype",
     [
         ("quantlut_sym", 2, 128, FP16),
         ("quantlut_sym", 3, 128, BF16),

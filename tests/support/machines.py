@@ -84,3 +84,11 @@ def crossed(machines, cases, keep):
         marks = [*each.marks, *[pytest.mark.exhaustive] * (not is_kept)]
         crossing.append(pytest.param(machine, *case, marks=marks, id="-".join([each.id, *map(str, case)])))
     return crossing
+
+
+def in_turn(machines, names, cases):
+    """Parametrises as `crossed` does, and a default run deals the cases out to the simulated machines."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    targets = [each.values[0].target for each in machines if each.values[0].target not in ("cpu", "cuda")]
+    keep = [(target, *case) for target, case in zip(itertools.cycle(reversed(targets)), cases)]
+    return pytest.mark.parametrize(f"machine, {names}", crossed(machines, cases, keep))
