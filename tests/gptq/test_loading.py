@@ -1,5 +1,6 @@
 """What a layer makes of a checkpoint: zero points, group indices, configs, and the bytes that it holds."""
 
+import itertools
 import random
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from cute_lowbit import GPTQLinear
 from tests.support.compare import assert_same_bits
 from tests.support.gptq import checkpoint, packed
+from tests.support.machines import sampled
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -219,12 +221,19 @@ def test_any_layer_gives_back_its_checkpoint_and_keeps_no_part_of_it(seed):
 
 @pytest.mark.parametrize("act_order", [False, True])
 @pytest.mark.parametrize("sym", [False, True])
-@pytest.mark.parametrize("group_size", [16, 32, 64, 128, -1])
+@pytest.mark.parametrize(
+    ("group_size", "backend"),
+    # `auto` compiles C for each layout.
+    sampled(
+        itertools.product([16, 32, 64, 128, -1], ["auto", "torch"]),
+        lambda size, backend: (size == 128) == (backend == "auto"),
+    ),
+)
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_a_layer_holds_little_more_than_its_checkpoint(bits, group_size, sym, act_order):
+def test_a_layer_holds_little_more_than_its_checkpoint(bits, group_size, backend, sym, act_order):
     """A zero point takes a byte, which tells only on narrow codes in small groups."""
     made = checkpoint(128, 4096, group_size, bits=bits, sym=sym, act_order=act_order)
-    layer = made.layer("auto" if group_size == 128 else "torch")  # `auto` compiles C for each layout.
+    layer = made.layer(backend)
     layer(torch.zeros(1, 4096).half())
     held = [*layer.buffers(), *(value for value in vars(layer).values() if isinstance(value, torch.Tensor))]
     size = sum(tensor.untyped_storage().nbytes() for tensor in held)

@@ -243,12 +243,13 @@ def test_a_reload_keeps_the_memory_or_is_refused(tmp_path):
     ],
     ids=["joined", "side by side", "up dense", "in order"],
 )
-def test_downs_order_is_folded_into_gate_and_up_through_any_reload(tmp_path, options, is_folded):
+@pytest.mark.parametrize("gate", [None, SILU], ids=["vllm gates", "we gate"])
+def test_downs_order_is_folded_into_gate_and_up_through_any_reload(tmp_path, options, is_folded, gate):
     x, config = torch.randn(5, 128).half(), {"num_hidden_layers": 1, "intermediate_size": 256}
     folders = [tmp_path / name for name in "ab"]
     mlps = [llama(folder, config=config, **options).model.layers[0].mlp for folder in folders]
     fold, source, narrow, wide = Fold(), source_of(folders[0]), Share(128, range(128)), Share(256, range(256))
-    first = gate_up(folders[0], 256, SILU, fold)
+    first = gate_up(folders[0], 256, gate, fold)
     second = Rank(ServedLinear(source, [DOWN], CPU, "linear", Split(wide, [narrow], 128), fold))
     second.load(folders[0])
     addresses = set()
@@ -256,7 +257,9 @@ def test_downs_order_is_folded_into_gate_and_up_through_any_reload(tmp_path, opt
         reloaded.load(*((folders[holds[0]], range(2)) if reloaded is first else (folders[holds[1]],)))
         mlp = mlps[holds[0]]
         wanted = mlps[holds[1]].down_proj(silu(mlp.gate_proj(x.float())) * mlp.up_proj(x.float()))
-        assert error(second(first(x)), wanted) < 3e-3
+        out = first(x)
+        hidden = out if gate else silu(out[:, :256]) * out[:, 256:]
+        assert error(second(hidden), wanted) < 3e-3
         assert (second.served.running is not second.served.module) == is_folded
         addresses.add(tuple(t.data_ptr() for each in fold.members for t in each.running.buffers()))
     assert len(addresses) == 1
